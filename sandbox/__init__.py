@@ -1,0 +1,1 @@
+"""Snapshots and isolation. This package knows commands and trees, not contracts."""

@@ -1,0 +1,100 @@
+"""What every sandbox back end offers. A failed command is a result; a sandbox that could not run it is an exception."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+OUTPUT_LIMIT = 256 * 1024
+"""Bytes of a command's output that are kept: half from its head, half from its tail."""
+
+
+class SandboxError(Exception):
+    """The sandbox failed, not the command in it. The message gives the remedy where one is known."""
+
+
+@dataclass(frozen=True, slots=True)
+class Bind:
+    """A host file or folder, shown at `target`."""
+
+    source: str
+    target: str
+    writable: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Overlay:
+    """Host folders stacked at `target`, the topmost first.
+
+    With `scratch`, an existing folder that holds the folders `upper` and `work`, writes go to `upper`, where deletions
+    are whiteouts and replaced folders carry `user.overlay.opaque`. Without it the mount is read-only and needs at
+    least two layers.
+    """
+
+    layers: tuple[str, ...]
+    target: str
+    scratch: str | None = None
+
+
+Mount = Bind | Overlay
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """One command in one fresh sandbox, with a private HOME and /tmp, no network and no standard input."""
+
+    argv: tuple[str, ...]
+    cwd: str
+    mounts: tuple[Mount, ...]
+    """Applied in order. A target inside an earlier mount already exists there."""
+    timeout: float
+    env: Mapping[str, str] = field(default_factory=dict)
+    """Set on top of the back end's own small environment."""
+
+
+Ending = Literal["exited", "timeout", "cancelled"]
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """How a command ended. By the time there is one, every process of its sandbox is dead."""
+
+    ending: Ending
+    exit_code: int | None
+    """Set when the command exited; 128 + n for signal n."""
+    output: bytes
+    """Standard output and error as they interleaved, cut in the middle to `OUTPUT_LIMIT`."""
+
+
+class Stop:
+    """A one-way switch that ends every launch that watches it. Its descriptor turns readable, for `poll`."""
+
+    def __init__(self) -> None:
+        self._read, self._write = os.pipe()
+        self.is_set = False
+
+    def set(self) -> None:
+        if not self.is_set:
+            self.is_set = True
+            os.write(self._write, b"x")
+
+    def fileno(self) -> int:
+        return self._read
+
+    def close(self) -> None:
+        os.close(self._read)
+        os.close(self._write)
+
+
+class Sandbox(Protocol):
+    """A back end. `run` blocks, and may be called from many threads at once."""
+
+    name: str
+    features: frozenset[str]
+    """What it can provide here. `overlay`: it can mount an `Overlay` whose folders are in mea's state folder."""
+    fingerprint: str
+    """A digest of the environment that commands see, recorded in evidence."""
+
+    def run(self, launch: Launch, stop: Stop | None = None) -> Outcome: ...
+
+    def close(self) -> None: ...

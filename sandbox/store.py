@@ -1,0 +1,191 @@
+"""A content-addressed store of files and folders, with git's object ids.
+
+Small objects are rows in SQLite, so an import is one transaction and one sync makes everything before it durable.
+Large files are loose git objects, which stream in and out and which a snapshot's git can link to.
+"""
+
+import contextlib
+import hashlib
+import os
+import sqlite3
+import stat
+import tempfile
+import threading
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from .files import fsync, locked
+
+FORMAT = 1
+LARGE = 1 << 20
+"""Files above this many bytes are never held whole in memory."""
+_PENDING_LIMIT = 16 << 20
+
+
+class StoreError(Exception):
+    """The store is damaged, or was written by a later mea."""
+
+
+class Entry(NamedTuple):
+    """A file (with its permission bits), a symbolic link or a folder."""
+
+    mode: int
+    id: str
+
+    @property
+    def is_folder(self) -> bool:
+        return self.mode == stat.S_IFDIR
+
+    @property
+    def is_link(self) -> bool:
+        return self.mode == stat.S_IFLNK
+
+
+def object_id(kind: bytes, data: bytes) -> str:
+    return hashlib.sha1(b"%s %d\0%s" % (kind, len(data), data)).hexdigest()
+
+
+def file_mode(st_mode: int) -> int:
+    """The mode that is recorded for a regular file: no set-id bits, and always readable by its owner."""
+    return stat.S_IFREG | st_mode & 0o777 | stat.S_IRUSR
+
+
+EMPTY = object_id(b"tree", b"")
+
+
+class Store:
+    """Safe to share between threads. Other processes see new objects after `flush`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._large = folder / "large"
+        self._large.mkdir(parents=True, exist_ok=True)
+        self._lock = threading.RLock()
+        self._pending: dict[str, bytes] = {EMPTY: b""}
+        self._pending_bytes = 0
+        self._unsynced: list[Path] = []
+        self._db = sqlite3.connect(folder / "objects.db", timeout=600, check_same_thread=False)
+        with locked(folder / "objects.lock"):
+            version = self._db.execute("PRAGMA user_version").fetchone()[0]
+            if version > FORMAT:
+                raise StoreError(f"{folder} was written by a later mea (format {version}). Upgrade mea to open it.")
+            if not version:
+                self._db.executescript(
+                    "PRAGMA synchronous=OFF; PRAGMA auto_vacuum=INCREMENTAL; PRAGMA journal_mode=WAL;"
+                    "CREATE TABLE IF NOT EXISTS objects (id TEXT PRIMARY KEY, data BLOB NOT NULL);"
+                    f"PRAGMA user_version={FORMAT}"
+                )
+        self._db.execute("PRAGMA synchronous=NORMAL")
+
+    def put(self, data: bytes, kind: bytes = b"blob") -> str:
+        if kind == b"blob" and len(data) > LARGE:
+            return self.put_large(len(data), [data])
+        oid = object_id(kind, data)
+        self.put_known(oid, data)
+        return oid
+
+    def put_known(self, oid: str, data: bytes) -> None:
+        """Add a small object, or any tree, under the id that another store gave it."""
+        with self._lock:
+            self._pending[oid] = data
+            self._pending_bytes += len(data)
+            if self._pending_bytes > _PENDING_LIMIT:
+                self.flush()
+
+    def put_path(self, path: str, st: os.stat_result) -> Entry:
+        """Add the regular file or link that `st` describes. A link is never followed."""
+        if stat.S_ISLNK(st.st_mode):
+            return Entry(stat.S_IFLNK, self.put(os.fsencode(os.readlink(path))))
+        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", buffering=0) as file:
+            if st.st_size <= LARGE:
+                oid = self.put(file.readall())
+            else:
+                oid = self.put_large(st.st_size, iter(lambda: file.read(LARGE), b""))
+        return Entry(file_mode(st.st_mode), oid)
+
+    def put_large(self, size: int, chunks: Iterable[bytes]) -> str:
+        """Add a file of `size` bytes. Raises `ResizedError` if the chunks add up to anything else."""
+        header = b"blob %d\0" % size
+        digest, deflate = hashlib.sha1(header), zlib.compressobj(0)
+        with tempfile.NamedTemporaryFile(dir=self._large, prefix="tmp") as out:
+            out.write(deflate.compress(header))
+            for chunk in chunks:
+                size -= len(chunk)
+                digest.update(chunk)
+                out.write(deflate.compress(chunk))
+            if size:
+                raise ResizedError("the file changed while it was being read")
+            out.write(deflate.flush())
+            out.flush()
+            target = self._large / digest.hexdigest()
+            with contextlib.suppress(FileExistsError):
+                os.link(out.name, target)
+        with self._lock:
+            self._unsynced.append(target)
+        return target.name
+
+    def small(self, oid: str) -> bytes | None:
+        """A tree or a small file; None for a large file or an unknown id."""
+        with self._lock:
+            if (data := self._pending.get(oid)) is not None:
+                return data
+            row = self._db.execute("SELECT data FROM objects WHERE id = ?", (oid,)).fetchone()
+        return row[0] if row else None
+
+    def large_path(self, oid: str) -> Path:
+        return self._large / oid
+
+    def __contains__(self, oid: str) -> bool:
+        return self.small(oid) is not None or self.large_path(oid).exists()
+
+    def chunks(self, oid: str) -> Iterator[bytes]:
+        if (data := self.small(oid)) is not None:
+            yield data
+            return
+        pieces = self._inflate(oid)
+        yield next(pieces).partition(b"\0")[2]
+        yield from pieces
+
+    def read(self, oid: str) -> bytes:
+        return b"".join(self.chunks(oid))
+
+    def size(self, oid: str) -> int:
+        if (data := self.small(oid)) is not None:
+            return len(data)
+        return int(next(self._inflate(oid)).partition(b"\0")[0].split()[1])
+
+    def _inflate(self, oid: str) -> Iterator[bytes]:
+        inflate = zlib.decompressobj()
+        with contextlib.suppress(FileNotFoundError, zlib.error), self.large_path(oid).open("rb") as file:
+            while chunk := file.read(LARGE):
+                yield inflate.decompress(chunk)
+        if not inflate.eof:
+            raise StoreError(f"object {oid} is missing from {self.folder}, or damaged")
+
+    def flush(self) -> None:
+        """Commit what was added, so that it outlives this process."""
+        with self._lock:
+            if self._pending:
+                with self._db:
+                    self._db.executemany("INSERT OR IGNORE INTO objects VALUES (?, ?)", self._pending.items())
+                self._pending, self._pending_bytes = {}, 0
+
+    def sync(self) -> None:
+        """Make what was added outlive a power cut."""
+        with self._lock:
+            self.flush()
+            large, self._unsynced = self._unsynced, []
+        # SQLite syncs when it checkpoints, so all that is still unsynced is in its log.
+        for path in [*large, self._large, self.folder / "objects.db-wal"]:
+            fsync(path)
+
+    def close(self) -> None:
+        with self._lock:
+            self.flush()
+            self._db.close()
+
+
+class ResizedError(OSError):
+    """A file grew or shrank while it was being added."""
