@@ -1,0 +1,83 @@
+"""Chooses a back end by trying it. There is no way to run without one."""
+
+import os
+import shutil
+import stat
+import tempfile
+from pathlib import Path
+
+from .bwrap import Bubblewrap
+from .files import remove
+from .protocol import Launch, Overlay, Sandbox, SandboxError
+from .toolchain import inside
+
+CHOICES = ("auto", "bwrap")
+_PROBE_TIMEOUT = 60
+
+
+def open_sandbox(choice: str, state: Path, project: str) -> Sandbox:
+    """A back end that has just run a command. It may be opened in one thread, and used and closed in others."""
+    if choice not in CHOICES:
+        raise SandboxError(f"There is no sandbox named {choice!r}. Choose one of: {', '.join(CHOICES)}.")
+    state.mkdir(mode=0o700, parents=True, exist_ok=True)
+    program = _find_bwrap(state, project)
+    try:
+        return open_bubblewrap(program, state, project, staged=True)
+    except SandboxError:
+        pass  # A security policy may grant namespaces to bubblewrap alone.
+    try:
+        return open_bubblewrap(program, state, project, staged=False)
+    except SandboxError as error:
+        from .remedies import refused
+
+        raise SandboxError(refused(program, str(error))) from error
+
+
+def _find_bwrap(state: Path, project: str) -> str:
+    # It runs on the host, so it must not come from a folder that a contract can write.
+    folders = [path for path in (*os.get_exec_path(), "/usr/bin") if path.startswith("/")]
+    trusted = [path for path in folders if not inside(os.path.realpath(path), os.path.realpath(project))]
+    if program := shutil.which("bwrap", path=os.pathsep.join(trusted)):
+        return program
+    from .remedies import provide
+
+    return provide(state)
+
+
+def open_bubblewrap(program: str, state: Path, project: str, *, staged: bool) -> Bubblewrap:
+    sandbox = Bubblewrap(program, state, project, staged=staged)
+    try:
+        if staged and _overlay_works(sandbox, state):
+            sandbox.features |= {"overlay"}
+        elif (outcome := sandbox.run(Launch(("/bin/sh", "-c", ":"), "/", (), _PROBE_TIMEOUT))).exit_code != 0:
+            raise SandboxError(f"A trial command failed: {outcome.output.decode(errors='replace') or outcome.ending}")
+    except BaseException:
+        sandbox.close()
+        raise
+    return sandbox
+
+
+def _overlay_works(sandbox: Sandbox, state: Path) -> bool:
+    """Whether whiteouts and opaque folders in the state folder are both honoured and written."""
+    script = "[ ! -e gone ] && [ ! -e opaque/file ] && command -p rm -r old file && command -p mkdir old"
+    try:
+        folder = Path(tempfile.mkdtemp(prefix="probe-", dir=state))
+    except OSError as error:
+        raise SandboxError(f"Cannot write in {state}: {error.strerror}.") from error
+    try:
+        for name in ("low", "low/opaque", "low/old", "top", "top/opaque", "upper", "work"):
+            (folder / name).mkdir()
+        for name in ("low/gone", "low/file", "low/opaque/file"):
+            (folder / name).touch()
+        os.mknod(folder / "top/gone", stat.S_IFCHR)
+        os.setxattr(folder / "top/opaque", "user.overlay.opaque", b"y")
+        overlay = Overlay((str(folder / "top"), str(folder / "low")), "/tmp/probe", str(folder))
+        return (
+            sandbox.run(Launch(("/bin/sh", "-c", script), overlay.target, (overlay,), _PROBE_TIMEOUT)).exit_code == 0
+            and (folder / "upper/file").is_char_device()
+            and os.getxattr(folder / "upper/old", "user.overlay.opaque") == b"y"
+        )
+    except (OSError, SandboxError):
+        return False
+    finally:
+        remove(folder)
