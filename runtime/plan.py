@@ -1,0 +1,174 @@
+"""What a plan says. Validating a Plan merges its defaults into each contract and checks the whole."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from . import planrules
+from .planvalues import (
+    Amount,
+    Command,
+    Count,
+    Each,
+    Environment,
+    Hosts,
+    Id,
+    Ids,
+    Memory,
+    Mounts,
+    Name,
+    Names,
+    Patterns,
+    PatternsWithContents,
+    Resources,
+    Text,
+    Texts,
+    VariableNames,
+    as_list,
+)
+
+MAX_CONTRACTS = 200_000
+
+
+class _Table(BaseModel):
+    # Schemas are built on first use, so commands that read no plan don't pay for them.
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept(cls, data: Any) -> Any:
+        return planrules.known_keys(data, cls._keys()) if isinstance(data, Mapping) else data
+
+    @classmethod
+    def _keys(cls) -> Mapping[str, object]:
+        return cls.model_fields
+
+
+class Check(_Table):
+    """A command that the Auditor runs."""
+
+    run: Command
+    timeout: Amount = 300
+    once: bool = False
+    scratch: bool = False
+    network: Hosts = ()
+
+
+class Guard(Check):
+    """A check of the whole plan: it must pass on every tree that lands, or with `when="end"` on the last."""
+
+    when: Literal["always", "end"] = "always"
+
+
+def _as_tables(value: Any) -> Any:
+    """A bare command is short for a table with `run`."""
+    tables = as_list(value)
+    if not isinstance(tables, list | tuple):
+        return tables
+    return [{"run": table} if isinstance(table, str) else _as_dict(table) for table in tables]
+
+
+def _as_dict(table: Any) -> Any:
+    return {key: getattr(table, key) for key in table.model_fields_set} if isinstance(table, _Table) else table
+
+
+class Setup(_Table):
+    """Builds dependencies once, for every role and node."""
+
+    run: Command
+    inputs: Patterns = ()
+    outputs: Patterns = ()
+    network: Hosts = ()
+
+
+class Contract(_Table):
+    """One bounded piece of work. What `[defaults]` may still supply is required only once it is part of a Plan."""
+
+    id: Id
+    run: Command | None = None
+    goal: Text | None = None
+    agent: Name | None = None
+    model: Name | None = None
+    writes: Patterns = ()
+    reads: Patterns = ()
+    shared: Patterns = ()
+    needs: Ids = ()
+    checks: Annotated[tuple[Check, ...], BeforeValidator(_as_tables)] = ()
+    criteria: Texts = ()
+    each: Each = None
+    exclude: PatternsWithContents = ()
+    attempts: Count | None = None
+    timeout: Amount = 1800
+    cpus: Amount | None = None
+    memory: Memory | None = None
+    resources: Resources = Field(default_factory=dict)
+    locks: Names = ()
+    mounts: Mounts = ()
+    env: Environment = Field(default_factory=dict)
+    secrets: VariableNames = ()
+    network: Hosts = ()
+    idempotent: bool = False
+    image: Name | None = None
+    hermetic: bool = False
+
+    @property
+    def tries(self) -> int:
+        """How many attempts it gets."""
+        return self.attempts or (1 if self.goal is None else 3)
+
+
+class Plan(_Table):
+    """Contracts and the rules over all of them. `defaults` is accepted as a key, and merged into the contracts."""
+
+    guards: Annotated[tuple[Guard, ...], BeforeValidator(_as_tables)] = ()
+    protect: PatternsWithContents = ()
+    setup: Setup | None = None
+    # Validated as a contract, so that a mistake in it is reported there. It is not dumped: the contracts hold it all.
+    defaults: Contract | None = Field(default=None, exclude=True, repr=False)
+    contracts: tuple[Contract, ...] = Field(default=(), validation_alias=AliasChoices("contract", "contracts"))
+
+    @classmethod
+    def _keys(cls) -> Mapping[str, object]:
+        return {"contract": None, **cls.model_fields}
+
+    @field_validator("defaults", mode="before")
+    @classmethod
+    def _name_defaults(cls, defaults: Any) -> Any:
+        if not isinstance(defaults, Mapping):
+            return defaults
+        if "id" in defaults:
+            raise ValueError("'id' can't have a default; give each contract its own")
+        return {**defaults, "id": "defaults"}
+
+    @field_validator("contracts", mode="before")
+    @classmethod
+    def _list_contracts(cls, contracts: Any) -> Any:
+        contracts = [contracts] if isinstance(contracts, Contract) else as_list(contracts)
+        if isinstance(contracts, list | tuple) and len(contracts) > MAX_CONTRACTS:
+            raise ValueError(f"{len(contracts):,} contracts are over the limit of {MAX_CONTRACTS:,}; split the plan")
+        return contracts
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.defaults is not None:
+            defaults = _as_dict(self.defaults)
+            merged = tuple(_with_defaults(contract, defaults) for contract in self.contracts)
+            # Frozen to its users, but not yet theirs.
+            object.__setattr__(self, "contracts", merged)
+            object.__setattr__(self, "defaults", None)
+        planrules.check_plan(self)
+        return self
+
+
+def _with_defaults(contract: Contract, defaults: Mapping[str, Any]) -> Contract:
+    own = set(contract.model_fields_set)
+    # One plan may hold both kinds of contract, so defaults for the other kind are passed over.
+    if own & {"run", "goal"}:
+        own |= {"run", "goal"}
+    update = {key: value for key, value in defaults.items() if key not in own}
+    if "needs" in update:
+        update["needs"] = tuple(need for need in update["needs"] if need != contract.id)
+    if contract.each is None and "each" not in update:
+        update.pop("exclude", None)
+    return contract.model_copy(update=update)

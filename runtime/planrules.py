@@ -1,0 +1,121 @@
+"""Rules that span several keys or contracts. Each raises ValueError with the place and the remedy."""
+
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+from ..scheduler.order import CycleError, stable_order
+from ..scheduler.paths import PathSet, escape, literal_start
+from .placeholders import PLACEHOLDER
+from .planvalues import shown
+
+if TYPE_CHECKING:
+    from .plan import Contract, Plan
+
+# Words from other tools that are spelled nothing like ours.
+_SYNONYMS = {
+    "name": "id",
+    "cmd": "run",
+    "command": "run",
+    "prompt": "goal",
+    "depends_on": "needs",
+    "deps": "needs",
+    "after": "needs",
+    "retries": "attempts",
+    "inputs": "reads",
+    "outputs": "writes",
+    "tasks": "contract",
+    "jobs": "contract",
+}
+
+
+def nearest(word: str, known: Collection[str], cutoff: float = 0.6) -> str | None:
+    from difflib import get_close_matches
+
+    return next(iter(get_close_matches(word[:200], list(known)[:2000], n=1, cutoff=cutoff)), None)
+
+
+def known_keys(table: Mapping[Any, Any], keys: Collection[str]) -> dict[str, Any]:
+    """The table without its nulls, which mean "not given". An unknown key is refused."""
+    for key in table:
+        if key not in keys:
+            raise ValueError(f"unknown key {shown(key)}; {_hint(str(key).lower(), keys)}")
+    if "contract" in table and "contracts" in table:
+        raise ValueError("both 'contract' and 'contracts' are given; put all contracts under 'contract'")
+    return {key: value for key, value in table.items() if value is not None}
+
+
+def _hint(key: str, keys: Collection[str]) -> str:
+    if key in ("guards", "protect"):
+        if key not in keys:
+            return "it belongs to the whole plan, so move it to the top of the file, above the first [table]"
+    elif _SYNONYMS.get(key) in keys:
+        return f"did you mean {_SYNONYMS[key]!r}?"
+    near = nearest(key, keys)
+    return f"did you mean {near!r}?" if near else f"the keys here are {', '.join(keys)}"
+
+
+def check_plan(plan: "Plan") -> None:
+    if not plan.contracts:
+        raise ValueError("the plan has no contracts; add a [[contract]] with an id, a run or goal, and checks")
+    for number, guard in enumerate(plan.guards, 1):
+        if guard.once:
+            raise ValueError(f"guard {number}, key 'once': a guard can't be 'once'; make it a check of one contract")
+    protect = PathSet(plan.protect)
+    for contract in plan.contracts:
+        if problem := _incomplete(contract) or _stray_placeholder(contract) or forbidden_write(contract, protect):
+            raise ValueError(f"contract {shown(contract.id)}{problem}")
+    _check_needs(plan.contracts)
+
+
+def _incomplete(contract: "Contract") -> str | None:
+    if contract.run is None and contract.goal is None:
+        return ": it has nothing to do; add 'run' (a shell command) or 'goal' (a task for an agent)"
+    if contract.run is not None and contract.goal is not None:
+        return ": it has both 'run' and 'goal'; keep one"
+    if not contract.checks and not contract.criteria:
+        return ": it has no checks, so nothing could verify it; add 'checks' (commands) or 'criteria' (statements)"
+    if contract.exclude and contract.each is None:
+        return ", key 'exclude': it only takes items out of 'each'; add 'each' or remove it"
+    return None
+
+
+def _stray_placeholder(contract: "Contract") -> str | None:
+    if contract.each is None:
+        for key in ("writes", "reads", "shared"):
+            for pattern in getattr(contract, key):
+                if found := PLACEHOLDER.search(pattern):
+                    return f", key {key!r}: {found[0]} is filled in only with 'each'; add 'each' or name the path"
+    return None
+
+
+def forbidden_write(contract: "Contract", protect: PathSet) -> str | None:
+    """Names a write pattern that `protect` leaves no room for, as the end of a sentence about the contract."""
+    for key in ("writes", "shared") if protect else ():
+        for pattern in getattr(contract, key):
+            if PLACEHOLDER.search(pattern):
+                continue
+            start = literal_start(pattern)
+            plain = escape(start) == pattern
+            if pattern in protect.patterns or protect.covers_all(start) or (plain and protect.covers(start)):
+                return f", key {key!r}: 'protect' forbids all of {shown(pattern)}; remove it from one of the two"
+    return None
+
+
+def _check_needs(contracts: tuple["Contract", ...]) -> None:
+    numbers: dict[str, int] = {}
+    for number, contract in enumerate(contracts):
+        if (first := numbers.setdefault(contract.id, number)) != number:
+            raise ValueError(
+                f"contract {shown(contract.id)}, key 'id': duplicate id, used by contracts {first + 1} and "
+                f"{number + 1}; rename one"
+            )
+    for contract in contracts:
+        for need in contract.needs:
+            if need not in numbers:
+                near = nearest(need, numbers)
+                hint = f"did you mean {shown(near)}?" if near else "add that contract or remove the need"
+                raise ValueError(f"contract {shown(contract.id)}, key 'needs': unknown id {shown(need)}; {hint}")
+    try:
+        stable_order([contract.id for contract in contracts], [contract.needs for contract in contracts])
+    except CycleError as error:
+        raise ValueError(f"contract {shown(error.ids[0])}, key 'needs': {error}; remove one of these needs") from None
