@@ -14,19 +14,18 @@ from .toolchain import Toolchain, inside
 HOME = "/mea/home"
 HOSTNAME = "mea"
 
-_PRIVATE = ("/tmp", "/mea", "/dev/shm")
+_PRIVATE = ("/tmp", "/var/tmp", "/mea", "/dev/shm")
 _PROJECT_PROGRAMS = (".venv/bin", "node_modules/.bin")
 _ETC = (
     "ld.so.cache ld-musl-* localtime timezone os-release debian_version protocols services mime.types locale.alias "
     "alternatives fonts ssl/certs ssl/cert.pem ssl/openssl.cnf pki/tls/certs pki/tls/cert.pem pki/ca-trust/extracted "
-    "ca-certificates/extracted crypto-policies java java-* maven/m2.conf maven/logging python3*/sitecustomize.py R"
+    "ca-certificates/extracted crypto-policies java java-* maven/m2.conf maven/logging/* python3*/sitecustomize.py R"
 )
 _DEVICES: list[Step] = [
     *[("device", f"/dev/{name}", f"/dev/{name}") for name in ("null", "zero", "full", "random", "urandom", "tty")],
     *[("link", f"/dev/{name}", f"/proc/self/fd/{n}") for n, name in enumerate(("stdin", "stdout", "stderr"))],
     ("link", "/dev/fd", "/proc/self/fd"),
     ("link", "/dev/ptmx", "pts/ptmx"),
-    ("link", "/var/tmp", "../tmp"),
 ]
 
 
@@ -90,7 +89,7 @@ class Layout:
         for path in sorted(tools.shown):
             if not _under(path, shown):
                 shown.append(path)
-        steps: list[Step] = [("ro", path, path) for path in shown]
+        steps: list[Step] = [("copy" if path.endswith("/pyvenv.cfg") else "ro", path, path) for path in shown]
         for path, text in sorted(tools.links.items()):
             if not _under(path, (*shown, *self._closed, "/etc", "/proc")) and not inside(self._project, path):
                 steps.append(("link", path, text))

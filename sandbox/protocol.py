@@ -46,7 +46,10 @@ class Launch:
     argv: tuple[str, ...]
     cwd: str
     mounts: tuple[Mount, ...]
-    """Applied in order. A target inside an earlier mount already exists there."""
+    """Applied in order. A target inside an earlier mount already exists there.
+
+    A symbolic link on the way to a target, or to a source in the project or the state folder, is a `SandboxError`.
+    """
     timeout: float
     env: Mapping[str, str] = field(default_factory=dict)
     """Set on top of the back end's own small environment."""
@@ -61,7 +64,7 @@ class Outcome:
 
     ending: Ending
     exit_code: int | None
-    """Set when the command exited; 128 + n for signal n."""
+    """Set when the command exited; 128 + n for signal n, 127 if it was not found, 126 if it could not be run."""
     output: bytes
     """Standard output and error as they interleaved, cut in the middle to `OUTPUT_LIMIT`."""
 

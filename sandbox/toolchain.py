@@ -56,7 +56,7 @@ class Toolchain:
         self._home = realpath(environ.get("HOME") or os.path.expanduser("~"))
         self._data = environ.get("XDG_DATA_HOME") or join(self._home, ".local/share")
         personal = [join(self._home, name) for name in (".local/share", ".config", ".cache", ".ssh", ".cargo")]
-        self._too_wide = [*map(realpath, [*personal, self._data]), *_SHARED_FOLDERS]
+        self._too_wide = [*map(realpath, [*personal, self._data]), self._home, *_SHARED_FOLDERS]
         self._prefixes: set[str] = set()
 
     def discover(self) -> None:

@@ -1,0 +1,175 @@
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+import users
+from mea.sandbox.backends import open_sandbox
+from mea.sandbox.conformance import processes_with
+from mea.sandbox.protocol import Bind, Launch, Overlay, SandboxError
+
+OPEN = """
+import os, pathlib, resource, sys, threading
+from mea.sandbox.backends import open_sandbox
+from mea.sandbox.protocol import Bind, Launch
+def opened():
+    return open_sandbox("auto", pathlib.Path("state"), os.path.abspath("project"))
+"""
+
+
+@pytest.fixture
+def sandbox(tmp_path):
+    with ThreadPoolExecutor(1) as pool:  # The thread that opened it ends.
+        opened = pool.submit(open_sandbox, "auto", tmp_path / "state", str(tmp_path / "project")).result()
+    with contextlib.closing(opened):
+        yield opened
+
+
+def shell(script, *mounts, **env):
+    return Launch(("sh", "-c", script), "/", mounts, 60, env)
+
+
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def test_two_gigabytes_of_output_take_little_memory(tmp_path):
+    script = """
+output = opened().run(Launch(("sh", "-c", "echo a; head -c 2G /dev/zero; echo z"), "/", (), 100)).output
+assert output[:2] + output[-2:] == b"a\\nz\\n" and b"bytes left out" in output
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+"""
+    done = users.run_python(OPEN + script, folder=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert int(done.stdout) < 100_000
+
+
+def test_256_at_once_from_a_low_limit_on_open_files(tmp_path):
+    script = """
+import fcntl, time
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+sandbox, codes = opened(), []
+os.mkdir("meet")
+fcntl.flock(gate := open("meet/gate", "w"), fcntl.LOCK_EX)
+def one(n):
+    argv = ("sh", "-c", f": > {n}; flock -s gate true")
+    codes.append(sandbox.run(Launch(argv, "/meet", (Bind("meet", "/meet", True),), 100)).exit_code)
+threads = [threading.Thread(target=one, args=(n,)) for n in range(256)]
+for thread in threads:
+    thread.start()
+while len(os.listdir("meet")) <= 256 and all(thread.is_alive() for thread in threads):
+    time.sleep(0.02)
+gate.close()
+for thread in threads:
+    thread.join()
+print(codes.count(0))
+"""
+    done = users.run_python(OPEN + script, folder=tmp_path)
+    assert done.stdout == "256\n", done.stderr
+
+
+def test_killing_the_driver_leaves_no_process(tmp_path):
+    script = """
+sandbox = opened()
+def again(script):
+    while True:
+        sandbox.run(Launch(("sh", "-c", script, os.environ["MARK"]), "/", (), 100))
+for script in ("setsid sleep 999 & sleep 999; :", ":", ":"):
+    threading.Thread(target=again, args=(script,)).start()
+"""
+    mark = uuid.uuid4().hex
+    with subprocess.Popen(
+        [sys.executable, "-c", OPEN + script], cwd=tmp_path, env=os.environ | {"MARK": mark}
+    ) as driver:
+        try:
+            until(lambda: len(processes_with(mark)) >= 3)
+            family = psutil.Process(driver.pid).children(recursive=True)
+        finally:
+            driver.kill()
+
+    def alive(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    until(lambda: not processes_with(mark) and not any(map(alive, family)))
+
+
+def test_a_killed_launcher_is_a_fault_and_is_replaced(sandbox):
+    mark = uuid.uuid4().hex
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(sandbox.run, shell(f"sleep 999; : {mark}"))
+        until(lambda: len(processes_with(mark)) >= 3)
+        sandbox._launcher.process.send_signal(signal.SIGKILL)
+        with pytest.raises(SandboxError, match="has ended"):
+            running.result()
+    until(lambda: not processes_with(mark))
+    assert sandbox.run(shell("exit 4")).exit_code == 4
+
+
+def test_closing_cancels_and_variables_stay_off_the_host(sandbox):
+    mark, secret = uuid.uuid4().hex, uuid.uuid4().hex
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(sandbox.run, shell(f"sleep 999; : {mark}", SECRET=secret))
+        try:
+            until(lambda: len(processes_with(mark)) >= 3)
+            assert not processes_with(secret)
+            assert os.getsid(sandbox._launcher.process.pid) != os.getsid(0)
+        finally:
+            sandbox.close()
+        assert running.result().ending == "cancelled"
+    assert not processes_with(mark)
+    with pytest.raises(SandboxError, match="closed"):
+        sandbox.run(shell("true"))
+
+
+def test_ld_preload_reaches_only_the_command(sandbox):
+    assert sandbox.run(shell(":", LD_PRELOAD="/missing.so")).output.count(b"/missing.so") == 1
+
+
+def test_no_descriptor_leaks_on_success_or_failure(sandbox, tmp_path):
+    def batch():
+        for _ in range(10):
+            assert sandbox.run(shell(":")).exit_code == 0
+            with pytest.raises(SandboxError):
+                sandbox.run(shell(":", Bind(str(tmp_path / "missing"), "/tmp/x")))
+        assert sandbox.run(shell(":")).exit_code == 0
+        launcher = psutil.Process(sandbox._launcher.process.pid)
+        return sum(process.num_fds() for process in (psutil.Process(), launcher, *launcher.children()))
+
+    assert batch() >= batch()
+
+
+def test_a_mount_point_of_one_launch_is_not_in_the_next(sandbox, tmp_path):
+    (tmp_path / "file").write_text("hi")
+    assert sandbox.run(shell("cat /a/b:c; ! [ -w /a ]", Bind(str(tmp_path / "file"), "/a/b:c"))).exit_code == 0
+    assert sandbox.run(shell("[ -e /a ]")).exit_code == 1
+
+
+def test_many_layers_and_a_work_folder_left_empty(sandbox, tmp_path):
+    if "overlay" not in sandbox.features:
+        pytest.skip("no overlay here")
+    state = tmp_path / "state"
+    layers = [state / f"{n}{'x' * 200}" for n in range(100)]
+    for folder in (*layers, state / "upper", state / "work"):
+        folder.mkdir()
+    for layer in layers:
+        (layer / layer.name).touch()
+    overlay = Overlay(tuple(map(str, layers)), "/tmp/o", str(state))
+    assert sandbox.run(shell("ls /tmp/o | wc -l; rm /tmp/o/1*", overlay)).output == b"100\n"
+    assert not os.listdir(state / "work")
+
+
+def test_terminals_and_a_file_that_cannot_run(sandbox):
+    python = ("python3", "-c", "import os, multiprocessing as m; m.Lock(); os.openpty()")
+    assert sandbox.run(Launch(python, "/", (), 60)).exit_code == 0
+    assert sandbox.run(Launch(("/etc/passwd",), "/", (), 60)).exit_code == 126

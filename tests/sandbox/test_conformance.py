@@ -1,0 +1,80 @@
+import functools
+import json
+import os
+import shutil
+
+import pytest
+
+import users
+from mea.sandbox.backends import open_bubblewrap, open_sandbox
+from mea.sandbox.conformance import PROBES, examine
+from mea.sandbox.protocol import Outcome
+
+# Set MEA_TEST_BWRAP to try another version of bubblewrap.
+PROGRAM = os.environ.get("MEA_TEST_BWRAP") or shutil.which("bwrap")
+AS_USER = """
+import functools, json, os, pathlib, sys
+from mea.sandbox.backends import open_bubblewrap
+from mea.sandbox.conformance import PROBES, examine
+assert os.getuid() != 0
+opener = functools.partial(open_bubblewrap, sys.argv[1], staged=sys.argv[2] == "True")
+findings = [examine(probe, opener, pathlib.Path.cwd()) for probe in PROBES]
+print(json.dumps({found.probe.name: [found.verdict, found.detail] for found in findings}))
+"""
+each_probe = pytest.mark.parametrize("probe", PROBES, ids=lambda probe: probe.name)
+
+
+@pytest.fixture(scope="module", params=[True, False], ids=["staged", "plain"])
+def staged(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    if PROGRAM:
+        return PROGRAM
+    sandbox = open_sandbox("bwrap", tmp_path_factory.mktemp("state"), str(tmp_path_factory.mktemp("project")))
+    sandbox.close()
+    return sandbox.program
+
+
+@pytest.fixture(scope="module")
+def findings_as_user(program, staged, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("user")
+    if not program.startswith("/usr/"):
+        program = shutil.copy(program, folder)
+    done = users.run_python(AS_USER, program, staged, folder=folder)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def judge(verdict, detail):
+    if verdict == "skip":
+        pytest.skip(detail)
+    assert verdict == "pass", detail
+
+
+@each_probe
+def test_as_this_user(probe, program, staged, tmp_path):
+    found = examine(probe, functools.partial(open_bubblewrap, program, staged=staged), tmp_path)
+    judge(found.verdict, found.detail)
+
+
+@pytest.mark.skipif(not users.IS_ROOT, reason="this user is already an ordinary one")
+@each_probe
+def test_as_an_ordinary_user(probe, findings_as_user):
+    judge(*findings_as_user[probe.name])
+
+
+def test_a_back_end_that_runs_nothing_fails_every_probe_it_is_asked(tmp_path):
+    class Failing:
+        features = frozenset({"overlay"})
+
+        def run(self, launch, stop=None):
+            return Outcome("exited", 1, b"")
+
+        def close(self):
+            pass
+
+    assert {examine(probe, lambda *_: Failing(), tmp_path).verdict for probe in PROBES} == {"fail"}
+    assert not os.listdir(tmp_path)

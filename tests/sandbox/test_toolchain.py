@@ -1,0 +1,153 @@
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from mea.sandbox.backends import open_sandbox
+from mea.sandbox.protocol import Bind, Launch
+
+SYSTEM = "/usr/bin:/bin"
+WHICH_PYTHON = "python -c 'import sys, ssl; print(sys.version, sys.prefix)'"
+
+
+def needs(tool):
+    return pytest.mark.skipif(not shutil.which(tool), reason=f"{tool} is not installed")
+
+
+def write(path, text="secret", mode=0o644):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    path.chmod(mode)
+    return path
+
+
+def on_host(script, cwd):
+    return subprocess.run(script, shell=True, cwd=cwd, check=True, capture_output=True, text=True).stdout
+
+
+@pytest.fixture
+def project(tmp_path):
+    (tmp_path / "project").mkdir()
+    return tmp_path / "project"
+
+
+@pytest.fixture
+def inside(tmp_path, project):
+    def run(script, *mounts, project=project, state=tmp_path / "state", mounted=True):
+        with contextlib.closing(open_sandbox("auto", state, str(project))) as sandbox:
+            (state / "tree").mkdir(exist_ok=True)
+            snapshot = [Bind(str(state / "tree"), str(project), True)] if mounted else []
+            for mount in mounts:
+                (state / "tree" / os.path.relpath(mount.target, project)).mkdir(parents=True, exist_ok=True)
+            outcome = sandbox.run(Launch(("sh", "-ec", script), str(project), (*snapshot, *mounts), 120))
+        assert outcome.exit_code == 0, outcome.output.decode()
+        return outcome.output.decode()
+
+    return run
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    for name in ("CARGO_HOME", "RUSTUP_HOME", "PYENV_ROOT", "XDG_DATA_HOME", "UV_PYTHON_INSTALL_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@needs("pyenv")
+def test_pyenv(inside, project, monkeypatch):
+    root = on_host("pyenv root", project).strip()
+    if not (versions := on_host("pyenv versions --bare", project).split()):
+        pytest.skip("pyenv has no Python")
+    monkeypatch.setenv("PATH", f"{root}/shims:{os.path.dirname(shutil.which('pyenv'))}:{SYSTEM}")
+    monkeypatch.setenv("PYENV_VERSION", versions[-1])
+    assert inside(WHICH_PYTHON) == on_host(WHICH_PYTHON, project)
+
+
+@pytest.mark.parametrize("name", [".venv", "services/api/.venv"])
+def test_a_venv_in_the_project_has_its_base_interpreter(inside, project, monkeypatch, name):
+    venv = project / name
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    monkeypatch.setenv("PATH", SYSTEM)
+    script = WHICH_PYTHON if name == ".venv" else f"{name}/bin/{WHICH_PYTHON}"
+    assert inside(script, Bind(str(venv), str(venv))) == f"{sys.version} {venv}\n"
+
+
+@needs("uv")
+def test_uv_and_a_venv_on_path(inside, tmp_path, project, monkeypatch):
+    on_host(f"uv venv --offline -q -p {sys.executable} {tmp_path}/env", project)
+    write(tmp_path / "env/pip.conf")
+    monkeypatch.setenv("PATH", f"{tmp_path}/env/bin:{os.environ['PATH']}")
+    assert inside(f"! grep -s secret {tmp_path}/env/pip.conf && {WHICH_PYTHON}") == f"{sys.version} {tmp_path}/env\n"
+    assert inside("uv venv --offline -q; uv run --offline --no-project python -c 'print(6 * 7)'") == "42\n"
+
+
+@needs("node")
+def test_node_and_the_projects_programs(inside, project):
+    write(project / "node_modules/.bin/tool", "#!/usr/bin/env node\nconsole.log(process.version)", 0o755)
+    modules = str(project / "node_modules")
+    assert inside("tool", Bind(modules, modules)) == on_host("node --version", project)
+
+
+@needs("cargo")
+def test_cargo_builds_offline(inside):
+    assert inside("cargo init -q --vcs none --name x; cargo run -q --offline") == "Hello, world!\n"
+
+
+def test_programs_in_home_run_and_no_credential_shows(inside, home, monkeypatch):
+    nvm, tool, conda = home / ".nvm/versions/node/v1", home / ".local/share/uv/tools/t", home / "miniconda"
+    for prefix, name in (nvm, "a"), (tool, "b"), (conda, "c"), (home / ".cargo", "cargo"):
+        write(prefix / "bin" / name, f"#!/bin/sh\ncat {prefix}/lib/data", 0o755)
+        write(prefix / "lib/data", name)
+    write(conda / "conda-meta/history", "")
+    write(home / ".cargo/registry/crate", "crate")
+    write(home / "bin/d", "#!/bin/sh\nprintf d", 0o755)
+    write(home / ".local/bin/README", "")
+    (home / ".local/bin/b").symlink_to(tool / "bin/b")
+    (home / ".local/bin/key").symlink_to(write(home / ".ssh/key"))
+    for path in (".npmrc", ".cargo/credentials.toml", ".local/share/keyrings/k", "miniconda/.condarc", "notes"):
+        write(home / path)
+    for path in (nvm / "etc/npmrc", tool / "uv-receipt.toml", conda / "envs/e/pip.conf", conda / "pkgs/urls.txt"):
+        write(path)
+    folders = (home, home / "bin", home / ".local/bin", nvm / "bin", conda / "bin", home / ".cargo/bin", "/", "/tmp")
+    monkeypatch.setenv("PATH", f"{':'.join(map(str, folders))}::.:{SYSTEM}")
+    monkeypatch.setenv("SOME_TOKEN", "secret")
+    script = f"a; b; c; d; cat $CARGO_HOME/registry/crate; grep -Rsl secret {home} /proc/1/environ || :"
+    assert inside(f"{script}; printf %s $SOME_TOKEN") == "abcdcrate"
+
+
+@pytest.mark.parametrize("mounted", [True, False])
+@pytest.mark.parametrize("state", ["state", "project/.state"])
+def test_a_shown_folder_hides_the_project_and_the_state(inside, tmp_path, monkeypatch, state, mounted):
+    tools = tmp_path / "tools"
+    write(tools / "project/bin/live")
+    write(tools / state / "ledger")
+    write(tools / "visible", "secret")
+    monkeypatch.setenv("PATH", f"{tools}:{tools}/project/bin:{SYSTEM}")
+    found = inside(f"grep -rl secret {tools}", project=tools / "project", state=tools / state, mounted=mounted)
+    assert found == f"{tools}/visible\n"
+
+
+def test_a_forged_venv_shows_nothing(inside, tmp_path, project):
+    private = Path(write(tmp_path / "private/bin/python", mode=0o755)).parent
+    write(project / ".venv/pyvenv.cfg", f"home = {private}\n")
+    (project / ".venv/bin").mkdir()
+    (project / ".venv/bin/python").symlink_to(private / "python")
+    assert inside(f"[ -e {private} ] || echo hidden") == "hidden\n"
+
+
+def test_the_fingerprint_follows_the_toolchain(tmp_path, project, monkeypatch):
+    def fingerprint():
+        with contextlib.closing(open_sandbox("auto", tmp_path / "state", str(project))) as sandbox:
+            return sandbox.fingerprint
+
+    write(tmp_path / "tools/one")
+    monkeypatch.setenv("PATH", f"{tmp_path}/tools:{SYSTEM}")
+    before = fingerprint()
+    assert fingerprint() == before
+    write(tmp_path / "tools/two")
+    assert fingerprint() != before
