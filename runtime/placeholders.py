@@ -17,11 +17,12 @@ _TOKEN = re.compile(
 )
 # Quoting around these is too intricate to bet on. The value goes in a variable, which a shell never reads as code.
 _INTRICATE = re.compile(r"[`#]|\$[({']|<<")
-# The text just before an argument that another interpreter will run as a program.
-_INTERPRETER = re.compile(
-    r"(?:\b(?:(?:ba|da|z|k)?sh|python[\d.]*|node|perl|ruby)(?:\s+-[\w-]+)*\s+-\w*[ce]|\beval)\s+\Z"
-)
+_INTERPRETER = r"\b(?:(?:ba|da|z|k)?sh|python[\d.]*|node|perl|ruby)(?:\s+-[\w-]*)*"
+# The text just before an argument or a here-document that another interpreter will run as a program.
+_BEFORE_PROGRAM = re.compile(rf"(?:{_INTERPRETER}\s+-\w*[ce]|\beval)\s+\Z")
+_BEFORE_SCRIPT = re.compile(rf"{_INTERPRETER}\s*\Z")
 _CODE = re.compile(r"""['"`$\\;&|<>\n]""")
+_VARIABLE = re.compile(r"\$\w+\Z")
 
 
 def values_for(item: str) -> dict[str, str]:
@@ -53,7 +54,7 @@ def fill_command(command: str, values: Mapping[str, str], is_file: bool) -> str:
     pieces, done = [], 0
     for slot in _slots(command):
         value = values[slot.name]
-        if (slot.in_program or slot.inside == "<<'") and _CODE.search(value):
+        if (slot.in_program and _CODE.search(value)) or (slot.inside == "<<'" and "\n" in value):
             raise ValueError(
                 f"{{{slot.name}}} is inside the text of another program, where {value!r} would run as code; "
                 "pass it as an argument or through 'env', or leave the item out with 'exclude'"
@@ -88,7 +89,7 @@ class _Scanner:
         self.at = 0
         self.word = 0  # where the current word began
         self.open: list[str] = []
-        self.documents: list[tuple[str, bool]] = []  # here-documents that start on the next line: end word, quoted
+        self.documents: list[re.Match[str]] = []  # here-documents that start on the next line
         self.slots: list[_Slot] = []
 
     def scan(self) -> list[_Slot]:
@@ -96,7 +97,7 @@ class _Scanner:
             self.at = token.end()
             inside = self.open[-1] if self.open and self.open[-1] in "'\"" else ""
             if token[1]:
-                self._slot(token, inside)
+                self._slot(token, inside, self._follows(_BEFORE_PROGRAM, self.word))
             elif inside and token[0] == inside:
                 self.open.pop()
             elif inside and token["end"]:
@@ -119,34 +120,37 @@ class _Scanner:
         elif text in "'\"":
             self.open.append(text)
         elif token["end"]:
-            self.documents.append((token["end"], bool(token["quote"])))
+            self.documents.append(token)
         elif text == "#" and token.start() == self.word:
             self.at = (self.command + "\n").index("\n", self.at)
         elif text in " \t\n;&|<>":
             while text == "\n" and self.documents:
-                self._document(*self.documents.pop(0))
+                self._document(self.documents.pop(0))
             self.word = self.at
 
-    def _document(self, end: str, quoted: bool) -> None:
+    def _document(self, opening: re.Match[str]) -> None:
+        end, quoted = opening["end"], opening["quote"]
         last = re.compile(rf"^\t*{re.escape(end)}$|\Z", re.MULTILINE).search(self.command, self.at)
         assert last
         for token in PLACEHOLDER.finditer(self.command, self.at, last.start()):
             if quoted or self.command[token.start() - 1] != "\\":
-                self._slot(token, "<<'" if quoted else "<<")
+                self._slot(token, "<<'" if quoted else "<<", self._follows(_BEFORE_SCRIPT, opening.start()))
         self.at = min(last.end() + 1, len(self.command))
 
-    def _slot(self, token: re.Match[str], inside: str) -> None:
+    def _follows(self, before: re.Pattern[str], at: int) -> bool:
+        return bool(before.search(self.command, max(0, at - 100), at))
+
+    def _slot(self, token: re.Match[str], inside: str, in_program: bool) -> None:
         start, end = token.span()
-        in_word = not inside.startswith("<<")
-        after_variable = re.search(r"\$\w+\Z", self.command[max(0, start - 100) : start])
+        after_variable = self._follows(_VARIABLE, start)
         self.slots.append(
             _Slot(
                 token[1],
                 start,
                 end,
                 inside,
-                starts_word=in_word and not self.command[self.word : start].strip("'\""),
-                touches_syntax=bool(after_variable) or (not inside and self.command.startswith(("<", ">"), end)),
-                in_program=in_word and bool(_INTERPRETER.search(self.command[max(0, self.word - 100) : self.word])),
+                starts_word=not inside.startswith("<<") and not self.command[self.word : start].strip("'\""),
+                touches_syntax=after_variable or (not inside and self.command.startswith(("<", ">"), end)),
+                in_program=in_program,
             )
         )

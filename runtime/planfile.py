@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -41,13 +42,19 @@ def load_plan(path: str | os.PathLike[str]) -> Plan:
     except RecursionError:
         raise MeaError(f"{source}: its lists or tables are nested too deeply to be a plan") from None
     except ValueError as error:
-        hint = "; write paths with '/', or put text with backslashes in 'single quotes'" if _is_escape(error) else ""
-        raise MeaError(f"{source}: not valid {'JSON' if suffix == '.json' else 'TOML'}: {error}{hint}") from None
+        form = "JSON" if suffix == ".json" else "TOML"
+        raise MeaError(f"{source}: not valid {form}: {error}{_syntax_hint(str(error), content)}") from None
     return parse_plan(data, source)
 
 
-def _is_escape(error: ValueError) -> bool:
-    return isinstance(error, tomllib.TOMLDecodeError) and str(error).startswith(("Unescaped '\\'", "Invalid hex"))
+def _syntax_hint(message: str, content: bytes) -> str:
+    if message.startswith(("Unescaped '\\'", "Invalid hex")):
+        return "; write paths with '/', or put text with backslashes in 'single quotes'"
+    if number := re.search(r"line (\d+),? column", message):
+        # Shown with escapes, since the cause is often a character that an editor hides.
+        for line in content.split(b"\n")[int(number[1]) - 1 :][:1]:
+            return f"; the line reads {shown(line.decode(errors='replace'))}"
+    return ""
 
 
 def _read(source: str) -> bytes:

@@ -28,10 +28,12 @@ _SYNONYMS = {
 }
 
 
-def nearest(word: str, known: Collection[str], cutoff: float = 0.6) -> str | None:
+def nearest(word: str, known: Collection[str]) -> str | None:
     from difflib import get_close_matches
 
-    return next(iter(get_close_matches(word[:200], list(known)[:2000], n=1, cutoff=cutoff)), None)
+    # Capped, so that a typo in a huge plan is still refused quickly.
+    spellings = {name[:200].lower(): name for name in list(known)[:2000]}
+    return next((spellings[name] for name in get_close_matches(word[:200].lower(), spellings, n=1)), None)
 
 
 def known_keys(table: Mapping[Any, Any], keys: Collection[str]) -> dict[str, Any]:

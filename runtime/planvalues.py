@@ -74,7 +74,9 @@ def _string(value: Any, limit: int) -> str:
         raise ValueError(f"{shown(value)} holds a NUL byte; remove it")
     try:
         os.fsencode(value)
-    except UnicodeEncodeError:
+    except UnicodeEncodeError as error:
+        if error.encoding != "utf-8":
+            raise ValueError(f"{shown(value)} doesn't fit this locale's encoding; set LC_ALL=C.UTF-8") from None
         raise ValueError(f"{shown(value)} is not valid Unicode; remove its broken escape") from None
     return value
 
