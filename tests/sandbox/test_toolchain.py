@@ -1,8 +1,13 @@
 import contextlib
+import functools
+import hashlib
+import json
 import os
 import shutil
 import subprocess
 import sys
+import threading
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
 import pytest
@@ -151,3 +156,27 @@ def test_the_fingerprint_follows_the_toolchain(tmp_path, project, monkeypatch):
     assert fingerprint() == before
     write(tmp_path / "tools/two")
     assert fingerprint() != before
+
+
+@needs("cargo")
+def test_cargo_builds_from_its_read_only_registry_cache(inside, tmp_path, monkeypatch):
+    monkeypatch.setenv("CARGO_HOME", str(tmp_path / "cargo"))
+    site, tree = tmp_path / "site", tmp_path / "state/tree"
+    write(tmp_path / "leaf-1.0.0/Cargo.toml", '[package]\nname = "leaf"\nversion = "1.0.0"\n')
+    write(tmp_path / "leaf-1.0.0/src/lib.rs", "pub const N: u8 = 42;")
+    crate = Path(shutil.make_archive(str(site / "leaf"), "gztar", tmp_path, "leaf-1.0.0"))
+    checksum = hashlib.sha256(crate.read_bytes()).hexdigest()
+    write(
+        site / "le/af/leaf",
+        json.dumps({"name": "leaf", "vers": "1.0.0", "deps": [], "features": {}, "cksum": checksum}),
+    )
+    write(tree / "Cargo.toml", '[package]\nname = "x"\n[dependencies]\nleaf = { version = "1", registry = "own" }\n')
+    write(tree / "src/main.rs", 'extern crate leaf; fn main() { println!("{}", leaf::N) }')
+    with HTTPServer(("127.0.0.1", 0), functools.partial(SimpleHTTPRequestHandler, directory=site)) as server:
+        address = f"http://127.0.0.1:{server.server_port}"
+        write(site / "config.json", json.dumps({"dl": address + "/{crate}.tar.gz"}))
+        write(tree / ".cargo/config.toml", f'[registries.own]\nindex = "sparse+{address}/"\n')
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        on_host("no_proxy=127.0.0.1 cargo fetch", tree)
+        server.shutdown()
+    assert inside("cargo run -q --offline") == "42\n"
