@@ -1,0 +1,98 @@
+"""Drives a session in the foreground: progress, signals, the summary and the exit status."""
+
+import asyncio
+import gc
+import os
+import signal
+import sys
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from ..events import Options
+from ..home import RunFolder, project_root
+from ..plan import Plan
+from ..report import load_report
+from ..session import Session
+from ..state import State
+from . import output
+from .progress import PlainProgress, Progress
+from .summary import summarise
+
+CANCELLED = 130
+_EXIT_STATUSES = {"completed": 0, "waiting": 3, "cancelled": CANCELLED}
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_ECHO_SECONDS = 2
+"""A signal this soon after the first is the same one, passed on by a wrapper such as `timeout` or `uv run`."""
+
+Work = Callable[[Session], Awaitable[None]]
+
+
+def start(plan: Plan, project: str | Path, options: Options, limit: int | None = None) -> tuple[RunFolder, State]:
+    return drive(project_root(project), options, lambda session: session.start(plan, limit))
+
+
+def drive(root: Path, options: Options, work: Work) -> tuple[RunFolder, State]:
+    """Do `work` until it ends or is cancelled. Raises `KeyboardInterrupt` if that left no run to report on."""
+    gc.freeze()
+    session = asyncio.run(_drive(root, options, work))
+    if not (session.folder and session.state):
+        output.tell([["Cancelled before anything ran."]])
+        raise KeyboardInterrupt
+    return session.folder, session.state
+
+
+def conclude(folder: RunFolder, state: State, *, as_json: bool) -> int:
+    report = load_report(folder, state)
+    if as_json:
+        output.show_json(report.model_dump())
+    output.tell([[]])
+    (output.tell if as_json else output.show)(summarise(folder, state, report))
+    return _EXIT_STATUSES.get(report.status, 1)
+
+
+def _progress() -> Progress:
+    if not output.is_terminal(sys.stderr):
+        return PlainProgress()
+    from .live import LiveProgress
+
+    return LiveProgress()
+
+
+async def _drive(root: Path, options: Options, work: Work) -> Session:
+    progress = _progress()
+    session = Session(root, options, progress.observe)
+    task = asyncio.ensure_future(work(session))
+    _cancel_on_signals(task, progress)
+    try:
+        while not (await asyncio.wait([task], timeout=progress.period))[0]:
+            progress.tick(session.state)
+    finally:
+        progress.close()
+    if not task.cancelled():
+        task.result()
+    return session
+
+
+def _cancel_on_signals(task: asyncio.Future[None], progress: Progress) -> None:
+    loop = asyncio.get_running_loop()
+    first: float | None = None
+
+    def cancel() -> None:
+        if task.cancel():
+            progress.cancelling()
+
+    # Not a handler of the loop's: closing the loop would drop it, and an echo would then cut the summary short.
+    # If another thread takes the signal, this runs at the next tick.
+    def handle(_number: int, _frame: object) -> None:
+        nonlocal first
+        if first is None:
+            first = time.monotonic()
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(cancel)
+        elif time.monotonic() - first > _ECHO_SECONDS:
+            # The ledger makes this as safe as any other death.
+            os._exit(CANCELLED)
+
+    for number in _SIGNALS:
+        signal.signal(number, handle)

@@ -1,0 +1,28 @@
+"""The arguments and flags that several commands take."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+PlanFile = Annotated[str, Argument(metavar="PLAN", help="A TOML or JSON file.")]
+RunId = Annotated[str | None, Argument(metavar="RUN", help="A run's id, or the end of one. Default: the latest run.")]
+
+Project = Annotated[
+    str,
+    Option("-C", "--project", metavar="DIR", show_default=False, help="The project. Default: the current folder."),
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON document on standard output.")]
+Everything = Annotated[bool, Option("--all", help="Don't cut long lists.")]
+
+Jobs = Annotated[
+    int | None, Option("-j", "--jobs", metavar="N", help="Contracts at once. Default: the number of cores.")
+]
+Sandbox = Annotated[str, Option("--sandbox", metavar="auto|bwrap|docker", help="What isolates the commands.")]
+Snapshots = Annotated[
+    str | None, Option("--snapshots", metavar="auto|overlay|copy", help="How a command gets its own files.")
+]
+Image = Annotated[str | None, Option("--image", metavar="NAME", help="A container image to run in.")]
+Ray = Annotated[str | None, Option("--ray", metavar="local|ADDRESS", help="Place the work with Ray.")]
+NoApply = Annotated[bool, Option("--no-apply", help="Keep the result, and leave the project's folder as it is.")]
+Atomic = Annotated[bool, Option("--atomic", help="Apply nothing unless every contract is verified.")]
+Limit = Annotated[int | None, Option("--limit", metavar="N", help="Take only the first N items of each `each`.")]

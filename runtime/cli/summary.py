@@ -1,0 +1,188 @@
+"""Tells a person what landed, what didn't and why, and what to type next."""
+
+import contextlib
+import shlex
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ..events import Evidence, Status
+from ..home import RunFolder, runs
+from ..ledger import read_log
+from ..report import ContractReport, Report
+from ..state import State
+from ..wording import count, quoted, some, tail
+from .output import Row, column, duration, padded, style_of
+
+_MOST = 10
+_OUTPUT_LINES = 8
+_OUTPUT_WIDTH = 300
+_HEADINGS: dict[Status, str] = {
+    "failed": "Failed",
+    "inconclusive": "Inconclusive",
+    "blocked": "Blocked",
+    "cancelled": "Cancelled",
+    "running": "Running",
+    "observed": "Run, but not landed yet",
+    "stale": "To run again",
+    "pending": "Still to run",
+}
+
+
+def summarise(folder: RunFolder, state: State, report: Report, *, everything: bool = False) -> list[Row]:
+    most = sys.maxsize if everything else _MOST
+    fault = evidence_at_fault(state)
+    fault_output = tail(read_log(folder.ledger, fault.execution.log)) if fault else ""
+    sections = [
+        _landed(report, most),
+        *(_unlanded(report, status, most) for status in _HEADINGS),
+        _dropped(report, most),
+        _flaky(report, most),
+        _ending(report, fault_output),
+        _next_steps(report, _address(folder), gated=state.gated == state.head),
+    ]
+    return [row for section in sections if (rows := list(section)) for row in (*rows, [])][:-1]
+
+
+def evidence_at_fault(state: State) -> Evidence | None:
+    """The failure that held back the whole run, and is no one contract's."""
+    if state.status not in ("failed", "blocked") or state.applied:
+        return None
+    for repeats in reversed(state.evidence.values()):
+        last = repeats[-1]
+        of_the_run = last.stage in ("start", "apply") or (last.stage == "gate" and last.tree == state.head)
+        if of_the_run and not state.holds(last.check, last.tree):
+            return last
+    return None
+
+
+def _address(folder: RunFolder) -> list[str]:
+    """What a command typed here needs to find the run: nothing, if it is this project's latest."""
+    with contextlib.suppress(OSError):
+        if runs(Path.cwd())[:1] == [folder]:
+            return []
+    return [folder.id]
+
+
+def _more(hidden: int) -> Iterator[Row]:
+    if hidden > 0:
+        yield [(f"  and {hidden:,} more", "faint")]
+
+
+def _quote(text: str | None, indent: str) -> Iterator[Row]:
+    for line in (text or "").splitlines()[-_OUTPUT_LINES:]:
+        yield [(f"{indent}| ", "faint"), line if len(line) <= _OUTPUT_WIDTH else line[:_OUTPUT_WIDTH] + "..."]
+
+
+def _landed(report: Report, most: int) -> Iterator[Row]:
+    landed = [contract for contract in report.contracts if contract.status == "verified"]
+    if not landed:
+        return
+    groups: dict[str, list[ContractReport]] = {}
+    for contract in landed:
+        groups.setdefault(contract.group if contract.group and len(landed) > most else contract.id, []).append(contract)
+    yield [(f"Landed ({len(landed):,})", "good")]
+    shown = list(groups.items())[:most]
+    width = column(name for name, _ in shown)
+    for name, members in shown:
+        changed = list(dict.fromkeys(path for contract in members for path in contract.changed))
+        size = f"{count(len(members), 'contract')}: " if members[0].id != name else ""
+        yield ["  ", padded(name, width), (size + (some(changed, 3) or "no change"), "faint")]
+    yield from _more(len(landed) - sum(len(members) for _, members in shown))
+
+
+def _likeness(contract: ContractReport) -> object:
+    if not (contract.group and contract.attempts):
+        return contract.reason, contract.output
+    from ..retry import likeness
+
+    item = contract.id.removeprefix(f"{contract.group}:")
+    return contract.group, likeness(contract.reason or "", (contract.output or "").encode(), item)
+
+
+def _unlanded(report: Report, status: Status, most: int) -> Iterator[Row]:
+    contracts = [contract for contract in report.contracts if contract.status == status]
+    if not contracts:
+        return
+    kinds: dict[object, list[ContractReport]] = {}
+    for contract in contracts:
+        kinds.setdefault(_likeness(contract), []).append(contract)
+    yield [(f"{_HEADINGS[status]} ({len(contracts):,})", style_of(status))]
+    shown = list(kinds.values())[:most]
+    for first, *others in shown:
+        names = [contract.id for contract in others]
+        if not first.reason:
+            yield ["  ", some([first.id, *names], most)]
+            continue
+        tries = f" (attempt {len(first.attempts)})" if len(first.attempts) > 1 else ""
+        yield ["  ", (first.id, "strong"), (tries, "faint"), ": ", first.reason]
+        yield from _quote(first.output, "    ")
+        if names:
+            yield [(f"    {len(names):,} more like it: {some(names, 3 if most == _MOST else most)}", "faint")]
+    yield from _more(len(contracts) - sum(map(len, shown)))
+
+
+def _dropped(report: Report, most: int) -> Iterator[Row]:
+    writers: dict[tuple[str, ...], list[str]] = {}
+    for contract in report.contracts:
+        if contract.attempts and (dropped := contract.attempts[-1].dropped):
+            writers.setdefault(tuple(dropped), []).append(contract.id)
+    if writers:
+        yield [("Dropped", "warn"), (" (ignored paths; to keep one, name it in `writes`)", "faint")]
+        for paths, names in list(writers.items())[:most]:
+            yield ["  ", some(names, 3), ": ", some(paths, most)]
+        yield from _more(len(writers) - most)
+
+
+def _flaky(report: Report, most: int) -> Iterator[Row]:
+    if report.flaky:
+        yield [("Flaky", "warn"), (" (both passed and failed on the same tree)", "faint")]
+        yield from (["  ", quoted(command)] for command in report.flaky[:most])
+        yield from _more(len(report.flaky) - most)
+
+
+def _ending(report: Report, fault_output: str) -> Iterator[Row]:
+    landed = [contract for contract in report.contracts if contract.status == "verified"]
+    ended = report.finished or (time.time() if report.status == "running" else None)
+    took = f" in {duration(ended - report.started)}" if ended else ""
+    score = f"{len(landed):,} of {count(len(report.contracts), 'contract')} landed{took}"
+    yield [f"Run {report.run_id} ", (report.status, style_of(report.status)), f": {score}."]
+    # The plain shortfall has been said.
+    if report.reason and report.reason != f"{count(len(report.contracts) - len(landed), 'contract')} did not land":
+        yield [(report.reason[0].upper() + report.reason[1:].rstrip(".") + ".", "strong")]
+        yield from _quote(fault_output, "  ")
+    if report.tree == report.start_tree:
+        yield [f"Nothing was changed in {report.project}."]
+    elif report.applied:
+        files = count(len({path for contract in landed for path in contract.changed}), "file")
+        yield [("Applied", "good"), f" to {report.project}: {files} changed."]
+    else:
+        yield [("Not applied", "warn"), f": the result is kept, and {report.project} is as you left it."]
+
+
+def _command(verb: str, address: Sequence[str], *rest: str) -> str:
+    return shlex.join(["mea", verb, *address, *rest])
+
+
+def _next_steps(report: Report, address: Sequence[str], *, gated: bool) -> Iterator[Row]:
+    failed = [contract for contract in report.contracts if contract.status in ("failed", "inconclusive")]
+    changed = report.tree != report.start_tree
+    steps: list[tuple[str, str]] = []
+    typable = (one.id for one in failed if one.id.isprintable() and not one.id.startswith("-"))
+    if name := next(typable, None):
+        steps.append((_command("logs", address, name), "all of its output"))
+    elif failed or report.status in ("failed", "blocked"):
+        steps.append((_command("logs", address, "--failed"), "all of the output at fault"))
+    if changed:
+        steps.append((_command("diff", address), "what landed"))
+    if changed and gated and not report.applied and report.status != "running":
+        steps.append((_command("apply", address), "write it to the project"))
+    if report.status in ("cancelled", "interrupted", "stopped"):
+        steps.append((_command("resume", address), "go on from here"))
+    elif failed and report.status != "running":
+        steps.append((_command("resume", address, "--failed"), "try again what did not land"))
+    if steps:
+        yield [("Next", "strong")]
+        width = column((command for command, _ in steps), 60)
+        yield from (["  ", (padded(command, width), "note"), (f"# {why}", "faint")] for command, why in steps)

@@ -1,0 +1,181 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from commandline import MEA, PATIENCE, Terminal, document, mea, plan_file
+from projects import Signal, contract
+
+GOOD = contract("good", "echo new > a", "a", "grep -q new a")
+BAD = contract("bad", "echo new > b", "b", "echo not like $((6 * 7)); false")
+
+
+def test_a_run_that_lands_exits_0_and_keeps_progress_off_standard_output(project):
+    done = mea(project, "run", plan_file(project, GOOD))
+    assert project.read("a") == "new\n"
+    assert "[1/1] verified  good" in done.err and "[1/1]" not in done.out
+    assert "1 of 1 contract landed" in done.out and f"Applied to {project.path}: 1 file changed" in done.out
+
+
+def test_the_summary_says_what_failed_why_and_what_to_type(project):
+    after = contract("after", "true", needs="bad")
+    out = mea(project, "run", plan_file(project, GOOD, BAD, after), status=1).out
+    assert "| not like 42" in out and "after: needs bad" in out
+    assert "mea logs bad " in out and "mea resume --failed" in out and "mea apply" not in out
+    assert mea(project, "report").out == out
+
+
+def test_json_is_one_document_and_the_same_as_the_report(project):
+    report = document(project, "run", plan_file(project, GOOD, BAD), status=1)
+    assert [(one["id"], one["status"]) for one in report["contracts"]] == [("good", "verified"), ("bad", "failed")]
+    assert document(project, "report") == report
+
+
+@pytest.mark.parametrize(("flag", "contracts", "status"), [("--no-apply", [GOOD], 0), ("--atomic", [GOOD, BAD], 1)])
+def test_an_unapplied_result_points_to_apply(project, flag, contracts, status):
+    out = mea(project, "run", plan_file(project, *contracts), flag, status=status).out
+    assert "Not applied" in out and "mea apply" in out
+    assert not (project / "a").exists()
+
+
+def test_a_failing_end_guard_shows_its_output_and_offers_no_apply(project):
+    guard = {"run": "echo still $((6 * 7)); false", "when": "end"}
+    out = mea(project, "run", plan_file(project, GOOD, guards=[guard]), status=1).out
+    assert "| still 42" in out and "mea apply" not in out
+    assert "still 42" in mea(project, "logs", "--failed").out
+
+
+def test_dropped_paths_are_listed(project):
+    project.commit({".gitignore": "*.log\n"})
+    out = mea(project, "run", plan_file(project, contract("noisy", "touch a run.log", "a"))).out
+    assert "Dropped" in out and "noisy: run.log" in out
+
+
+def test_from_another_folder_the_next_steps_name_the_run(project, tmp_path):
+    project.write({"inner.json": json.dumps({"contract": [BAD]})})
+    out = mea(tmp_path, "-C", project.path, "run", "inner.json", status=1).out
+    step = next(line for line in out.splitlines() if "mea logs" in line).partition("#")[0].split()
+    assert "not like 42" in mea(tmp_path, *step[1:]).out
+
+
+def test_map_runs_a_contract_for_each_file(project):
+    project.write({"a b.txt": "old\n", "sub/c.txt": "old\n", "skip.txt": "old\n", "d.md": "old\n"})
+    flags = ["--run", "echo new > {item}", "--check", "grep -q new {item}", "--check", "test -s {item}"]
+    report = document(project, "map", "**/*.txt", *flags, "--guard", "test -f d.md", "--exclude", "skip.txt")
+    assert [one["id"] for one in report["contracts"]] == ["map:a b.txt", "map:sub/c.txt"]
+    assert [len(one["evidence"]) for one in report["contracts"]] == [2, 2] and len(report["guards"]) == 1
+    assert [project.read(name) for name in ("a b.txt", "sub/c.txt", "skip.txt")] == ["new\n", "new\n", "old\n"]
+
+
+def test_map_takes_other_writes_several_paths_and_a_limit(project):
+    project.write({"a.txt": "1", "b.txt": "2", "c.txt": "3"})
+    flags = ["--run", "cp {item} {stem}.bak", "--check", "cmp {item} {stem}.bak", "--writes", "{stem}.bak"]
+    mea(project, "map", "a.txt", "b.txt", "c.txt", *flags, "--limit", 2)
+    assert sorted(path.name for path in project.path.glob("*.bak")) == ["a.bak", "b.bak"]
+
+
+def test_like_failures_are_grouped_and_a_stopped_each_is_explained(project):
+    project.write({f"f{n}.txt": "" for n in range(30)})
+    flags = ["--run", "echo cannot parse {item}; false", "--check", "true", "-j", 1]
+    out = mea(project, "map", "*.txt", *flags, status=1).out
+    assert out.count("| cannot parse") == 1 and "4 more like it" in out
+    assert out.count("all failed the same way") == 1 and len(out.splitlines()) < 25
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["run", "absent.toml"], "absent.toml"),
+        (["run", "PLAN", "-C", "absent"], "absent"),
+        (["run", "PLAN", "-j", "0"], "jobs"),
+        (["run", "PLAN", "-j", "many"], "--jobs"),
+        (["run", "PLAN", "--snapshots", "magic"], "magic"),
+        (["run", "PLAN", "--sandbox", "none"], "none"),
+        (["map", "*.py", "--run", "true"], "--check"),
+        (["map", "*.py", "--run", "true", "--check", "true"], "matches no file"),
+        (["report"], "no runs"),
+        (["rnu"], "rnu"),
+    ],
+)
+def test_bad_input_exits_2_with_one_message(project, arguments, named):
+    arguments = [plan_file(project, GOOD) if word == "PLAN" else word for word in arguments]
+    done = mea(project, *arguments, "--json", status=2)
+    assert named in done.err and named in json.loads(done.stdout)["error"]
+    assert list(project.path.iterdir()) == []
+
+
+def test_a_guard_that_fails_at_the_start_exits_2_with_its_output(project):
+    done = mea(project, "run", plan_file(project, GOOD, guards=["echo red $((6 * 7)); false"]), status=2)
+    assert "red 42" in done.err and done.out == ""
+
+
+def test_closed_pipes_neither_stop_a_run_nor_make_noise(project):
+    reader, writer = os.pipe()
+    os.close(reader)
+    settings = {"cwd": project, "stdout": writer, "timeout": PATIENCE}
+    assert subprocess.run([*MEA, "run", plan_file(project, GOOD)], stderr=writer, **settings).returncode == 0
+    assert project.read("a") == "new\n"
+    for command in ("report", "diff", "logs", "list", "--help"):
+        assert subprocess.run([*MEA, command], stderr=subprocess.PIPE, **settings).stderr == b""
+    os.close(writer)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_cancels_the_run_and_still_reports(project, number):
+    plan = plan_file(project, contract("slow", "sleep 999"), GOOD)
+    command = [*MEA, "run", plan, "-j", "2", "--json"]
+    with subprocess.Popen(command, cwd=project, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        assert any("verified" in line for line in process.stderr)
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(number)
+        process.send_signal(number)
+        out, err = process.communicate(timeout=PATIENCE)
+    report = json.loads(out)
+    assert (process.returncode, report["status"], report["applied"]) == (130, "cancelled", False)
+    assert [one["status"] for one in report["contracts"]] == ["cancelled", "verified"]
+    assert "mea resume" in err and "Traceback" not in err
+    assert children and psutil.wait_procs(children, timeout=PATIENCE)[1] == []
+
+
+def test_the_live_view_shows_each_phase_and_failures(project, tmp_path):
+    go = Signal(tmp_path / "signal")
+    working = contract("working", go.wait, mounts=go.mounts)
+    checked = contract("checked", "true", checks=go.wait, mounts=go.mounts)
+    with Terminal(project, "run", plan_file(project, working, checked, BAD, GOOD), "-j", 4) as terminal:
+        terminal.until("1 running", "1 auditing", "1 failed", "1 landed", "2/4", "working", "checked", "exited with 1")
+        go.give()
+        assert terminal.finish() == 1
+    assert b"3 of 4 contracts landed" in terminal.seen and b"[1/4]" not in terminal.seen
+
+
+def test_ctrl_c_on_a_terminal(project):
+    with Terminal(project, "run", plan_file(project, contract("slow", "sleep 999"))) as terminal:
+        terminal.until("1 running")
+        terminal.type(b"\x03")
+        assert terminal.finish() == 130
+    assert b"mea resume" in terminal.seen and b"Traceback" not in terminal.seen
+    (slow,) = document(project, "report")["contracts"]
+    assert (slow["status"], [attempt["cause"] for attempt in slow["attempts"]]) == ("cancelled", [None])
+
+
+def imports(project, *arguments):
+    command = [sys.executable, "-X", "importtime", *MEA[1:], *arguments]
+    done = subprocess.run(command, cwd=project, capture_output=True, text=True, check=True)
+    return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+
+def test_commands_import_only_what_they_use(project):
+    heavy = {"rich", "ray", "pygit2"}
+    assert imports(project, "--help") & {*heavy, "pydantic", "asyncio", "typer"} == {"typer"}
+    assert not imports(project, "run", plan_file(project, GOOD)) & heavy
+    assert not imports(project, "report") & {*heavy, "asyncio"}
+
+
+def test_version(project):
+    from importlib.metadata import version
+
+    assert mea(project, "--version").out == f"mea {version('mea-runtime')}\n"
