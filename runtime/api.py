@@ -1,0 +1,78 @@
+"""Running a plan from Python."""
+
+import asyncio
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal, TypedDict, Unpack
+
+import msgspec
+
+from .errors import MeaError
+from .events import Options
+from .home import project_root
+from .plan import Plan
+from .planfile import load_plan, parse_plan
+from .report import Report, load_report
+from .session import Observer, Session
+
+MAX_JOBS = 4096
+
+PlanSource = Plan | Mapping[str, Any] | str | os.PathLike[str]
+
+
+class Settings(TypedDict, total=False):
+    """The flags of `mea run`, and `observer`."""
+
+    jobs: int | None
+    sandbox: str
+    snapshots: Literal["auto", "overlay", "copy"] | None
+    image: str | None
+    ray: str | None
+    apply: bool
+    atomic: bool
+    limit: int | None
+    observer: Observer | None
+
+
+def as_plan(plan: PlanSource) -> Plan:
+    if isinstance(plan, Plan):
+        return plan
+    return parse_plan(dict(plan), "the plan") if isinstance(plan, Mapping) else load_plan(plan)
+
+
+def as_options(settings: Mapping[str, Any]) -> Options:
+    given = {key: value for key, value in settings.items() if value is not None and key not in ("limit", "observer")}
+    defaults = {"jobs": os.cpu_count() or 1, "snapshots": os.environ.get("MEA_SNAPSHOTS") or "auto"}
+    try:
+        options = msgspec.convert(defaults | given, Options)
+    except msgspec.ValidationError as error:
+        raise MeaError(f"A setting of the run is wrong: {error}.") from None
+    if not 1 <= options.jobs <= MAX_JOBS:
+        raise MeaError(f"The number of jobs must be from 1 to {MAX_JOBS}, not {options.jobs}.")
+    if (limit := settings.get("limit")) is not None and limit < 1:
+        raise MeaError(f"The limit must be at least 1, not {limit}.")
+    return options
+
+
+async def run_async(plan: PlanSource, project: str | os.PathLike[str] = ".", **settings: Unpack[Settings]) -> Report:
+    """Run a plan, given as a model, a dict or a file, on a project.
+
+    Work that fails is in the report. `MeaError` means bad input, or that nothing could start. Cancelling the task
+    kills the sandboxes and ends the run as `cancelled`.
+    """
+    loaded, options = as_plan(plan), as_options(settings)
+    session = Session(project_root(project), options, settings.get("observer"))
+    await session.start(loaded, settings.get("limit"))
+    assert session.folder
+    return load_report(session.folder, session.state)
+
+
+def run(plan: PlanSource, project: str | os.PathLike[str] = ".", **settings: Unpack[Settings]) -> Report:
+    """`run_async`, for code that is not asynchronous."""
+    running = run_async(plan, project, **settings)
+    if asyncio._get_running_loop() is None:
+        return asyncio.run(running)
+    # A notebook has a loop already.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, running).result()

@@ -1,0 +1,116 @@
+"""The Auditor: runs a check on a tree in a fresh sandbox, and records the evidence."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from ..adapters import shell
+from ..sandbox.snapshots import View
+from ..scheduler.placement import WorkerLostError
+from . import checks
+from .checks import BoundCheck
+from .context import Context
+from .events import Evidence, Execution, Stage, Verdict
+from .tasks import gather
+from .wording import some
+from .worker import Job, Result
+
+TRIES = 3
+"""How often a check runs in all while it stays inconclusive."""
+
+
+class Auditor:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._running: dict[tuple[str, str], asyncio.Lock] = {}
+        self._hermetic: dict[tuple[str, str], Evidence] = {}
+        # An audit runs in its contract's own place among the jobs. The other stages share this many more.
+        self._places = asyncio.Semaphore(context.state.opened.options.jobs)
+
+    async def prove(self, check: BoundCheck, tree: str, stage: Stage) -> Evidence:
+        """Evidence for a check on a tree: what the ledger has, or else new."""
+        key = check.key, tree
+        try:
+            async with self._running.setdefault(key, asyncio.Lock()):
+                return self._known(check, tree, stage) or await self.run(check, tree, stage)
+        finally:
+            self._running.pop(key, None)
+
+    async def failing(self, bound: Iterable[BoundCheck], tree: str, stage: Stage) -> list[BoundCheck]:
+        """Those of the checks that don't pass on a tree. Of identical ones, the first stands for all."""
+        distinct: dict[str, BoundCheck] = {}
+        for check in bound:
+            distinct.setdefault(check.key, check)
+        state = self._context.state
+        unproved = [check for check in distinct.values() if not state.holds(check.key, tree)]
+        await gather((self.prove(check, tree, stage) for check in unproved), limit=state.opened.options.jobs)
+        return [check for check in unproved if not state.holds(check.key, tree)]
+
+    def _known(self, check: BoundCheck, tree: str, stage: Stage) -> Evidence | None:
+        known = self._context.state.evidence_for(check.key, tree)
+        if passed := next((evidence for evidence in known if evidence.verdict == "pass"), None):
+            return passed
+        if known and stage != "audit":
+            return known[-1]
+        if check.scope.hermetic and (same := self._hermetic.get((check.key, self._view(check, tree).tree))):
+            carried = replace(same, tree=tree, stage=stage, detail=f"unchanged since tree {same.tree[:10]}")
+            self._context.record(carried)
+            return carried
+        return None
+
+    def _view(self, check: BoundCheck, tree: str) -> View:
+        return self._context.views.for_check(check.scope, tree, scratch=check.check.scratch)
+
+    async def run(self, check: BoundCheck, tree: str, stage: Stage) -> Evidence:
+        """New evidence, whatever the ledger has."""
+        for remaining in reversed(range(TRIES)):
+            if stage == "audit":
+                evidence = await self._run_once(check, tree, stage)
+            else:
+                async with self._places:
+                    evidence = await self._run_once(check, tree, stage)
+            self._context.record(evidence)
+            if evidence.verdict == "pass" and check.scope.hermetic:
+                self._hermetic[check.key, evidence.view] = evidence
+            if evidence.verdict != "inconclusive" or not remaining:
+                return evidence
+        raise AssertionError
+
+    async def _run_once(self, bound: BoundCheck, tree: str, stage: Stage) -> Evidence:
+        context, check, owner = self._context, bound.check, bound.owner
+        view = self._view(bound, tree)
+        env = (checks.SCRATCH_ENV if check.scratch else checks.READ_ONLY_ENV) | (owner.env if owner else {})
+        job = Job(shell.argv(check.run), view, check.timeout, env, bound.scope.mounts, keep_new=False)
+        began = time.time()
+        try:
+            result, execution = await context.submit(job, owner.locks if owner else ())
+        except WorkerLostError as error:
+            result = Result("", "", began, time.time(), fault=str(error))
+            execution = Execution(node="", started=began, finished=result.finished, ending="lost")
+        verdict, detail = self._judge(bound, view, result)
+        return Evidence(
+            tree=tree,
+            check=bound.key,
+            command=check.run,
+            stage=stage,
+            verdict=verdict,
+            detail=detail,
+            view=view.tree,
+            environment=result.environment,
+            execution=execution,
+        )
+
+    def _judge(self, bound: BoundCheck, view: View, result: Result) -> tuple[Verdict, str]:
+        check, outcome = bound.check, result.outcome
+        if outcome is None or (check.scratch and result.capture is None):
+            return "inconclusive", f"could not run: {result.fault}"
+        if result.capture and (tampered := self._context.views.tampered(view, result.capture)):
+            return "fail", f"changed {some(tampered)} of the audited tree, an integrity violation"
+        verdict = checks.verdict(check.run, outcome)
+        if verdict == "pass":
+            return verdict, ""
+        hidden = self._context.state.opened.survey.hidden
+        hint = checks.hint(check.run, outcome.output, hidden, read_only=not check.scratch)
+        return verdict, checks.ending(outcome, check.timeout) + hint

@@ -1,0 +1,76 @@
+"""A check together with all that decides its result, and the verdict on one run of it."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..sandbox.protocol import Outcome
+from .events import Verdict
+from .plan import Check, Contract
+from .views import Scope
+from .wording import quoted
+
+EXECUTOR_ENV = {"UV_NO_SYNC": "1"}
+SCRATCH_ENV = EXECUTOR_ENV | {"MYPY_CACHE_DIR": "/tmp/mypy", "RUFF_CACHE_DIR": "/tmp/ruff"}
+READ_ONLY_ENV = SCRATCH_ENV | {
+    "CARGO_TARGET_DIR": "/tmp/cargo-target",
+    "COVERAGE_FILE": "/tmp/coverage",
+    "HYPOTHESIS_STORAGE_DIRECTORY": "/tmp/hypothesis",
+    # pytest keeps its cache here. Setting `cache_dir` would break a strict project that turns the cache off.
+    "TOX_ENV_DIR": "/tmp",
+}
+"""Tools that would write beside the sources are pointed at the sandbox's private /tmp."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class BoundCheck:
+    """Two with the same key give the same verdict on a tree, so only one of them runs."""
+
+    key: str
+    check: Check
+    owner: Contract | None
+    """None for a guard."""
+    scope: Scope
+
+    def __str__(self) -> str:
+        return f"{'check' if self.owner else 'guard'} {quoted(self.check.run)}"
+
+
+def bind(check: Check, owner: Contract | None, scope: Scope) -> BoundCheck:
+    definition = (
+        (check.run, float(check.timeout), check.scratch, check.network),
+        (sorted(owner.env.items()), owner.image) if owner else ([], None),
+        (sorted(scope.declared.patterns) if scope.hermetic else None, scope.private, scope.mounts),
+    )
+    return BoundCheck(hashlib.sha256(ascii(definition).encode()).hexdigest()[:20], check, owner, scope)
+
+
+def ending(outcome: Outcome, timeout: float) -> str:
+    if outcome.ending == "exited":
+        return f"exited with {outcome.exit_code}"
+    return f"timed out after {timeout:g} s" if outcome.ending == "timeout" else f"was {outcome.ending}"
+
+
+def verdict(command: str, outcome: Outcome) -> Verdict:
+    if outcome.exit_code == 0:
+        return "pass"
+    if outcome.exit_code in (None, 125):
+        return "inconclusive"
+    # The shell could not start a program. That says nothing about the work, unless the program is part of it.
+    if outcome.exit_code in (126, 127) and not re.match(r"\s*[\w.-]+/", command):
+        return "inconclusive"
+    return "fail"
+
+
+def hint(command: str, output: bytes, hidden: Sequence[str], *, read_only: bool) -> str:
+    """The remedy for a failure that the sandbox may have caused, to follow the reason."""
+    if read_only and (b"Read-only file system" in output or b"EROFS" in output):
+        return "; checks see a read-only tree, so give one that must write `scratch = true`"
+    text = command + "\n" + output[-20_000:].decode(errors="replace")
+    for path in hidden:
+        # A plain word such as `build` counts only where it is used as a path.
+        after = r"(?![\w-]|\.\w)" if "." in path or "/" in path else "/"
+        if path in text and re.search(rf"(?<![\w.-]){re.escape(path)}{after}", text):
+            return f"; {path} is ignored, so it is hidden unless the contract names it in `reads`"
+    return ""

@@ -1,0 +1,223 @@
+"""What the ledger records. These types are a stored format: a field may be added with a default, and never changed."""
+
+from typing import Any, ClassVar, Literal
+
+from msgspec import Struct, field
+
+Role = Literal["user", "manager", "executor", "auditor", "runtime"]
+RunStatus = Literal["running", "waiting", "completed", "failed", "blocked", "stopped", "cancelled", "interrupted"]
+Status = Literal[
+    "pending", "running", "observed", "verified", "failed", "inconclusive", "stale", "blocked", "cancelled"
+]
+Verdict = Literal["pass", "fail", "inconclusive"]
+Stage = Literal["start", "audit", "merge", "gate", "apply"]
+Cause = Literal["executor", "write_set", "audit", "inconclusive", "conflict", "evicted", "lost"]
+"""Why an attempt did not land, or did not stay. `evicted`: it stood on a landing that was taken out."""
+
+
+class Data(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
+    pass
+
+
+class Options(Data, kw_only=True):
+    """How a run was asked for."""
+
+    jobs: int
+    sandbox: str = "auto"
+    snapshots: Literal["auto", "overlay", "copy"] = "auto"
+    image: str | None = None
+    ray: str | None = None
+    apply: bool = True
+    atomic: bool = False
+
+
+class Survey(Data, kw_only=True):
+    """What the import found beside the starting tree; the fields are those of `project.Scan`."""
+
+    private: str
+    built: list[str]
+    outputs: list[str]
+    dependencies: list[str]
+    hidden: list[str]
+    rules: Any
+
+
+class Terms(Data, kw_only=True):
+    """A contract, and what the fold must know to hold it to its checks."""
+
+    id: str
+    spec: dict[str, Any]
+    checks: list[str]
+    """Keys of the checks that must pass on its branch."""
+    once: list[str] = []
+    """Those of them that need not hold at the end."""
+    needs: list[str] = []
+    """Contracts, or whole groups."""
+    group: str | None = None
+    item: str | None = None
+
+
+class Execution(Data, kw_only=True):
+    """One command in one sandbox."""
+
+    node: str
+    started: float
+    finished: float
+    ending: str
+    exit_code: int | None = None
+    log: str | None = None
+    """The digest of its output, which is kept beside the chain so that it can be erased."""
+
+
+class Landing(Data, kw_only=True):
+    contract: str
+    attempt: int
+    tree: str
+    """The head with this landing on it."""
+
+
+class Failure(Data, kw_only=True):
+    cause: Cause
+    reason: str
+    check: str | None = None
+    tree: str | None = None
+    """With `check`, where its evidence is."""
+
+
+class Event(Data, kw_only=True, tag_field="type"):
+    role: ClassVar[Role] = "runtime"
+    tree: str
+    """The tree that the event saw or made."""
+
+
+class Opened(Event, kw_only=True):
+    role = "user"
+    run_id: str
+    project: str
+    options: Options
+    plan: dict[str, Any]
+    """The plan, less its contracts."""
+    survey: Survey
+    sandbox: str
+    environment: str
+    guards: list[str] = []
+    end_guards: list[str] = []
+
+
+class Planned(Event, kw_only=True):
+    role = "manager"
+    contracts: list[Terms]
+
+
+class AttemptEvent(Event, kw_only=True):
+    contract: str
+    attempt: int
+    goal: int = 1
+
+
+class Started(AttemptEvent, kw_only=True):
+    pass
+
+
+class Executed(AttemptEvent, kw_only=True):
+    """The Executor's sandbox is dead. This changes no status."""
+
+    role = "executor"
+    execution: Execution
+
+
+class Observed(AttemptEvent, kw_only=True):
+    """The change is captured as the branch `tree`, and lies within the write set."""
+
+    changed: list[str] = []
+    dropped: list[str] = []
+    diff: str
+
+
+class Evidence(Event, kw_only=True):
+    role = "auditor"
+    check: str
+    """A digest of the check's whole definition."""
+    command: str
+    stage: Stage
+    verdict: Verdict
+    detail: str = ""
+    view: str
+    """The tree as the check saw it: less for a hermetic contract, more for one that reads ignored files."""
+    environment: str
+    execution: Execution
+
+
+class Failed(AttemptEvent, kw_only=True):
+    failure: Failure
+    status: Literal["pending", "failed", "inconclusive"]
+
+
+class Landed(Event, kw_only=True):
+    onto: str
+    landings: list[Landing]
+
+
+class Eviction(Data, kw_only=True):
+    contract: str
+    attempt: int
+    failure: Failure
+    status: Literal["stale", "failed", "inconclusive"]
+
+
+class Evicted(Event, kw_only=True):
+    """Landings are taken out, and the others are laid again to give the head `tree`."""
+
+    evictions: list[Eviction]
+    kept: list[Landing]
+
+
+class Skipped(Event, kw_only=True):
+    """Contracts that will not run, each with the reason."""
+
+    status: Literal["blocked", "cancelled"]
+    reasons: dict[str, str] = field(default_factory=dict)
+
+
+class Gated(Event, kw_only=True):
+    """Every guard and every lasting check holds on the head."""
+
+
+class Applied(Event, kw_only=True):
+    """The user's folder went from `before` to `tree`."""
+
+    before: str
+
+
+class Ended(Event, kw_only=True):
+    status: RunStatus
+    reason: str | None = None
+
+
+AnyEvent = (
+    Opened
+    | Planned
+    | Started
+    | Executed
+    | Observed
+    | Evidence
+    | Failed
+    | Landed
+    | Evicted
+    | Skipped
+    | Gated
+    | Applied
+    | Ended
+)
+
+
+class Line(Data, kw_only=True):
+    """An event as the ledger holds it."""
+
+    id: str
+    """A digest of the event and the session, so that one delivered twice counts once."""
+    parent: str | None
+    """The last event about the same contract, or else about the run."""
+    role: Role
+    at: float
+    event: AnyEvent

@@ -1,0 +1,43 @@
+"""What follows a failure. Decided from the ledger alone."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+from .events import Cause, Failure
+from .plan import Contract
+from .state import Attempt
+
+RERUNS = 3
+"""How often a contract runs again for each of the causes that are not its own fault."""
+
+_OWN: tuple[Cause, ...] = ("executor", "write_set", "audit")
+
+
+def status_after(
+    contract: Contract, attempts: Sequence[Attempt], failure: Failure
+) -> Literal["pending", "failed", "inconclusive"]:
+    """The contract's status once its last attempt has met `failure`."""
+    *before, last = attempts
+    if failure.cause == "inconclusive":
+        return "inconclusive"
+    ended = "inconclusive" if failure.cause == "lost" else "failed"
+    if contract.run and contract.network and not contract.idempotent:
+        return ended
+    causes = [attempt.failure.cause for attempt in before if attempt.failure]
+    if failure.cause in _OWN:
+        own = sum(cause in _OWN for cause in causes)
+        return "pending" if own + 1 < contract.tries else ended
+    lost_before = (attempt for attempt in before if attempt.failure and attempt.failure.cause == "conflict")
+    if failure.cause == "conflict" and any(attempt.diff == last.diff for attempt in lost_before):
+        return ended
+    return "pending" if causes.count(failure.cause) < RERUNS else ended
+
+
+def likeness(reason: str, output: bytes, item: str) -> str:
+    """A failure with its item and numbers left out, to tell when the items of an `each` all fail the same way."""
+    text = reason + "\n" + output[-300:].decode(errors="replace").rstrip().rpartition("\n")[2]
+    folder, _, name = item.rpartition("/")
+    for part in filter(None, (item, name, name.rpartition(".")[0], folder)):
+        text = re.sub(rf"'?(?<![^\W_]){re.escape(part)}(?![^\W_])'?", "", text)
+    return re.sub(r"\d+", "", text)

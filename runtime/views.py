@@ -1,0 +1,162 @@
+"""What each contract may see of a tree, and what it may change."""
+
+import functools
+import hashlib
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ..sandbox.snapshots import Capture, View
+from ..sandbox.store import EMPTY, Entry
+from ..sandbox.trees import FOLDER, Change, ShapeError, Trees
+from ..scheduler.paths import PathSet
+from .events import Survey
+from .ignore import IgnoreRules, is_cache
+from .plan import Contract
+from .selection import select
+from .wording import some
+
+DROPPED_LIMIT = 200
+"""How many dropped paths an attempt lists."""
+
+
+class WriteSetError(Exception):
+    """The Executor changed a path that its contract does not allow."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    """A contract's paths. The default is a guard's: it sees the whole tree."""
+
+    writable: PathSet = PathSet(())  # noqa: RUF009
+    declared: PathSet = PathSet(())  # noqa: RUF009
+    hermetic: bool = False
+    private: str = EMPTY
+    """The ignored files that it alone sees, as a tree."""
+    mounts: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    tree: str
+    changed: list[str]
+    dropped: list[str]
+    diff: str
+    """A digest of the change, to tell when an attempt repeats an earlier one."""
+
+
+class Views:
+    def __init__(self, trees: Trees, project: str, start: str, survey: Survey, protect: Sequence[str]) -> None:
+        self.rules = IgnoreRules.from_json(survey.rules)
+        self._trees, self._project, self._start, self._private = trees, project, start, survey.private
+        self._built, self._protect = frozenset(survey.built), PathSet(protect)
+        self._dependencies = {path: os.path.realpath(f"{project}/{path}") for path in survey.dependencies}
+        self._visible = functools.lru_cache(1024)(self._visible_tree)
+
+    def scope(self, contract: Contract) -> Scope:
+        writable = PathSet((*contract.writes, *contract.shared))
+        declared = PathSet((*writable.patterns, *contract.reads)) if contract.reads else writable
+        private = EMPTY
+        if self._private != EMPTY:
+            named = PathSet([pattern for pattern in contract.reads if self.rules.names_outright(pattern)])
+            private = select(self._trees, self._private, named)
+        mounts = []
+        for path in host_paths(contract, self._project):
+            inner = path.removeprefix(self._project + "/")
+            if inner != path:
+                if self._trees.entry(self._start, inner):
+                    continue  # The snapshot has it, and the live folder must not cover that.
+                point = FOLDER if os.path.isdir(path) else Entry(0o100644, self._trees.store.put(b""))
+                private = self._trees.edit(private, {inner: point})
+            mounts.append(path)
+        return Scope(writable, declared, contract.hermetic, private, tuple(mounts))
+
+    def _visible_tree(self, scope: Scope, tree: str) -> str:
+        trees = self._trees
+        added: dict[str, Entry | None] = {}
+        if scope.hermetic:
+            tree = select(trees, tree, scope.declared)
+            parents = {path: path.rpartition("/")[0] for path in self._dependencies}
+            added = {path: FOLDER for path, parent in parents.items() if not parent or trees.entry(tree, parent)}
+        added.update(self._absent(tree, scope.private))
+        return trees.edit(tree, added) if added else tree
+
+    def _absent(self, tree: str, extra: str, prefix: str = "") -> Iterator[tuple[str, Entry]]:
+        """The parts of `extra` that fit beside what the tree holds."""
+        for name, entry in self._trees.listing(extra).items():
+            held = self._trees.child(tree, name)
+            if held is None:
+                yield prefix + name, entry
+            elif held.is_folder and entry.is_folder:
+                yield from self._absent(held.id, entry.id, f"{prefix}{name}/")
+
+    def for_check(self, scope: Scope, tree: str, *, scratch: bool) -> View:
+        return View(self._visible(scope, tree), scratch, (), scope.hermetic, self._dependencies)
+
+    def for_executor(self, scope: Scope, tree: str) -> View:
+        visible = self._visible(scope, tree)
+        movable = tuple(self._whole_folders(visible, select(self._trees, visible, scope.writable), ""))
+        return View(visible, True, movable, scope.hermetic, self._dependencies)
+
+    def _whole_folders(self, tree: str, part: str, prefix: str) -> Iterator[str]:
+        """The topmost folders of which `part` holds everything: only those can be renamed within the write set."""
+        for name, entry in self._trees.listing(part).items():
+            if entry.is_folder and (whole := self._trees.child(tree, name)):
+                if whole == entry:
+                    yield prefix + name
+                else:
+                    yield from self._whole_folders(whole.id, entry.id, f"{prefix}{name}/")
+
+    def branch(self, scope: Scope, base: str, view: View, capture: Capture) -> Branch:
+        """The Executor's change, laid on the tree that it started from. Raises `WriteSetError`."""
+        changes = list(self._trees.diff(view.tree, capture.tree))
+        ignored = {change.path for change in changes if self._is_ignored(scope, base, change)}
+        kept = [change for change in changes if change.path not in ignored and _counts(scope, change)]
+        paths = [change.path for change in kept if not change.is_folder]
+        if protected := [path for path in paths if self._protect.covers(path)]:
+            raise WriteSetError(f"changed {some(protected)}, which the plan protects")
+        if outside := [path for path in paths if not scope.writable.covers(path)]:
+            raise WriteSetError(f"changed {some(outside)}, outside its write set")
+        tree = capture.tree
+        if base != view.tree or len(kept) != len(changes):
+            try:
+                tree = self._trees.edit(base, {change.path: change.new for change in kept})
+            except ShapeError as error:
+                raise WriteSetError(f"replaced {error.path}, which holds files outside its write set") from None
+        dropped = {*capture.dropped, *(change.path for change in changes if change.path in ignored)}
+        listed = sorted(path for path in dropped if not is_cache(path))[:DROPPED_LIMIT]
+        return Branch(tree, paths, listed, hashlib.sha256(repr(kept).encode()).hexdigest()[:16])
+
+    def _is_ignored(self, scope: Scope, base: str, change: Change) -> bool:
+        """Ignored files that were shown to the Executor are still not its to change."""
+        if change.path in self._built:
+            return True
+        if scope.private == EMPTY:
+            return False
+        return bool(self._trees.entry(scope.private, change.path)) and not self._trees.entry(base, change.path)
+
+    def tampered(self, view: View, capture: Capture) -> list[str]:
+        """The files of the audited tree that a check on a throwaway view changed. Rebuilding built code is fine."""
+        changes = self._trees.diff(view.tree, capture.tree)
+        return [change.path for change in changes if not change.is_folder and change.path not in self._built]
+
+    def differs(self, scope: Scope, before: str, after: str) -> bool:
+        """Whether a contract's declared paths changed between two trees."""
+        return select(self._trees, before, scope.declared) != select(self._trees, after, scope.declared)
+
+
+def host_paths(contract: Contract, project: str) -> list[str]:
+    return sorted(os.path.normpath(os.path.join(project, path)) for path in contract.mounts)
+
+
+def _counts(scope: Scope, change: Change) -> bool:
+    """Outside the write set, what tools do in passing is neither kept nor held against the Executor."""
+    if scope.writable.covers(change.path):
+        return True
+    old, new = change.old, change.new
+    if change.is_folder:
+        # A folder that a command emptied and removed goes too, unless it was empty before.
+        return new is None and scope.writable.reaches(change.path)
+    # git and editors write a file back with default permissions.
+    return not (old and new and old.id == new.id and not (old.mode ^ new.mode) & (stat.S_IXUSR | 0o170000))

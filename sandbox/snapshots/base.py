@@ -1,0 +1,130 @@
+"""The one full checkout that all snapshots of a run differ from. It is kept, and moved by difference for the next."""
+
+import bisect
+import fcntl
+import itertools
+import json
+import os
+import time
+from pathlib import Path
+from typing import TextIO
+
+import psutil
+
+from ..files import locked, remove
+from ..store import EMPTY, Entry
+from ..trees import Trees
+from . import checkout, gitfiles
+
+_PACK_BYTES = 64 << 20
+
+
+class Base:
+    """`files` holds the tree; `objects` holds its git objects and the shared half of a split index."""
+
+    def __init__(self, trees: Trees, bases: Path, tree: str, *, with_files: bool) -> None:
+        self.tree = tree
+        self._trees = trees
+        bases.mkdir(parents=True, exist_ok=True)
+        with locked(bases / "lock"):
+            self._folder, self._lock, state = self._claim(bases, with_files)
+            self.files, self.objects = str(self._folder / "files"), self._folder / "objects"
+            self.stamp: int = state["stamp"]
+            if state["objects"] != tree or (with_files and state["files"] != tree):
+                self._update(state, with_files)
+            fcntl.flock(self._lock, fcntl.LOCK_SH)
+        self.shared_index: str = state["index"]
+        self._paths = (self._folder / "paths").read_bytes().split(b"\0")
+
+    def _claim(self, bases: Path, with_files: bool) -> tuple[Path, TextIO, dict]:
+        """The first base that nobody uses, or that others use for the same tree."""
+        for number in itertools.count():
+            folder, lock = bases / str(number), (bases / f"{number}.lock").open("a")
+            state = _read_state(folder)
+            if state["objects"] == self.tree and (not with_files or state["files"] == self.tree):
+                return folder, lock, state
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                lock.close()
+            else:
+                return folder, lock, state
+        raise AssertionError
+
+    def _update(self, state: dict, with_files: bool) -> None:
+        # Without its state a base is rebuilt, so dying halfway is harmless.
+        remove(self._folder if state["objects"] is None else self._folder / "state")
+        os.makedirs(self.files, checkout.FOLDER_MODE, exist_ok=True)
+        if with_files:
+            checkout.move(self._trees, self.files, state["files"], self.tree, lambda _path, _entry: self.stamp)
+            state["files"] = self.tree
+        if state["objects"] != self.tree:
+            state |= {"objects": self.tree, "index": self._write_objects()}
+        (self._folder / "state.new").write_text(json.dumps(state))
+        (self._folder / "state.new").replace(self._folder / "state")
+
+    def _write_objects(self) -> str:
+        """Always from nothing: what the user has since removed from the project must not be readable inside."""
+        store = self._trees.store
+        remove(self.objects)
+        (self.objects / "pack").mkdir(parents=True)
+        batch = {tree: gitfiles.packed(b"tree", store.read(tree)) for tree in (self.tree, EMPTY)}
+        paths, entries, held = [], [], 0
+        for path, entry in self._trees.walk(self.tree):
+            data = store.small(entry.id)
+            if data is None:
+                link_large(self._trees, self.objects, entry.id)
+            elif entry.id not in batch:
+                batch[entry.id] = gitfiles.packed(b"tree" if entry.is_folder else b"blob", data)
+                held += len(data)
+            if not entry.is_folder:
+                paths.append(os.fsencode(path))
+                size = store.size(entry.id) if data is None else len(data)
+                entries.append(gitfiles.index_entry(paths[-1], entry, size, self.stamp))
+            if held > _PACK_BYTES:
+                self._write_pack(batch)
+                batch, held = {}, 0
+        self._write_pack(batch)
+        index = gitfiles.index(entries)
+        (self.objects / "sharedindex").write_bytes(index)
+        (self._folder / "paths").write_bytes(b"\0".join(paths))
+        return index[-20:].hex()
+
+    def _write_pack(self, objects: dict[str, bytes]) -> None:
+        data, index = gitfiles.pack(objects)
+        name = self.objects / "pack" / f"pack-{data[-20:].hex()}"
+        name.with_suffix(".pack").write_bytes(data)
+        name.with_suffix(".idx").write_bytes(index)
+
+    def entry(self, path: str) -> Entry | None:
+        return self._trees.entry(self.tree, path)
+
+    def position(self, path: bytes) -> int:
+        """Where one of the base's files stands in the shared index."""
+        return bisect.bisect_left(self._paths, path)
+
+    def mtime(self, path: str, entry: Entry) -> int:
+        """Changed files are newer than the rest, and all are older than anything that a command writes."""
+        return self.stamp if self.entry(path) == entry else self.stamp + 1
+
+    def close(self) -> None:
+        self._lock.close()
+
+
+def link_large(trees: Trees, objects: Path, oid: str) -> None:
+    target = objects / oid[:2] / oid[2:]
+    if not target.exists():
+        target.parent.mkdir(exist_ok=True)
+        os.link(trees.store.large_path(oid), target)
+
+
+def _read_state(folder: Path) -> dict:
+    """A base is never synced to disk, so one from before the last boot is not trusted."""
+    boot = psutil.boot_time()
+    try:
+        state = json.loads((folder / "state").read_bytes())
+        if abs(state["boot"] - boot) < 5:
+            return state
+    except (FileNotFoundError, ValueError):
+        pass
+    return {"boot": boot, "stamp": int(time.time()) - 4, "files": EMPTY, "objects": None}

@@ -1,0 +1,76 @@
+"""Reading what a command changed, once all its processes are dead. No link is followed."""
+
+import os
+import stat
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from ..store import EMPTY, Entry
+from ..trees import FOLDER, Trees
+
+Skip = Callable[[str, bool], bool]
+"""Given a new path and whether it is a folder, says whether to leave it out."""
+
+MAX_DEPTH = 128
+
+
+class CaptureError(Exception):
+    """The command left something that can't be part of a tree."""
+
+
+@dataclass(slots=True)
+class Capture:
+    tree: str
+    dropped: list[str] = field(default_factory=list)
+    """New paths that were left out: what `skip` refused, and pipes and sockets."""
+
+
+def capture(trees: Trees, tree: str, folder: str, touched: Iterable[str], skip: Skip) -> Capture:
+    """`tree`, with all at and below each touched path taken from `folder`."""
+    edits: dict[str, Entry | None] = {}
+    dropped: list[str] = []
+
+    def compare(path: str, old: Entry | None) -> None:
+        full = f"{folder}/{path}"
+        st = _kept(full, path, old, skip, dropped)
+        old_tree = old.id if old and old.is_folder else None
+        if st and stat.S_ISDIR(st.st_mode):
+            if path.count("/") >= MAX_DEPTH:
+                raise CaptureError(f"{path[:60]}... nests folders more than {MAX_DEPTH} deep")
+            if not old_tree:
+                edits[path] = FOLDER
+            known = trees.listing(old_tree or EMPTY)
+            for name in sorted(known.keys() | set(os.listdir(full))):
+                compare(f"{path}/{name}", known.get(name))
+            return
+        new = trees.store.put_path(full, st) if st else None
+        if new != old:
+            edits[path] = new
+            edits.update((inner, None) for inner, _ in trees.walk(old_tree or EMPTY, path + "/"))
+
+    for path in touched:
+        compare(path, trees.entry(tree, path))
+    return Capture(trees.edit(tree, edits) if edits else tree, dropped)
+
+
+def _kept(full: str, path: str, old: Entry | None, skip: Skip, dropped: list[str]) -> os.stat_result | None:
+    """The status of what is at a path, made readable, or None if the tree gets nothing there."""
+    try:
+        st = os.lstat(full)
+    except FileNotFoundError:
+        return None
+    kind = stat.S_IFMT(st.st_mode)
+    if kind == stat.S_IFCHR or path.rpartition("/")[2].lower() == ".git":
+        return None
+    if kind not in (stat.S_IFDIR, stat.S_IFREG, stat.S_IFLNK) or (not old and skip(path, kind == stat.S_IFDIR)):
+        dropped.append(path)
+        return None
+    open_up(full, st)
+    return st
+
+
+def open_up(path: str, st: os.stat_result) -> None:
+    """Give the owner what it takes to read a file or empty a folder."""
+    needed = stat.S_IRWXU if stat.S_ISDIR(st.st_mode) else stat.S_IRUSR
+    if st.st_mode & needed != needed:
+        os.chmod(path, stat.S_IMODE(st.st_mode) | needed)

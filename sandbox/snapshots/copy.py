@@ -1,0 +1,158 @@
+"""Snapshots as plain copies, kept warm and reset by difference."""
+
+import os
+import shutil
+import stat
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ..files import remove
+from ..protocol import Bind, Mount
+from ..store import EMPTY
+from ..trees import Trees
+from . import checkout
+from .base import Base
+from .repository import Repository
+
+_FOLDER = (0, 0)
+
+
+class Watch:
+    """Finds what a command touched in a folder, by inode and change time, which no command can set."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._known: dict[str, dict[str, tuple[int, int]]] = {"": {}}
+        self._latest = 0
+
+    def note(self, path: str) -> None:
+        """Record what mea just put at a path, after its parent."""
+        parent, _, name = path.rpartition("/")
+        st = os.lstat(f"{self._folder}/{path}")
+        if stat.S_ISDIR(st.st_mode):
+            self._known[parent][name], self._known[path] = _FOLDER, {}
+        else:
+            self._known[parent][name] = (st.st_ino, st.st_ctime_ns)
+            self._latest = max(self._latest, st.st_ctime_ns)
+
+    def forget(self, path: str) -> None:
+        parent, _, name = path.rpartition("/")
+        self._known.get(parent, {}).pop(name, None)
+
+    def settle(self) -> None:
+        """Wait for the file system's clock to pass every noted time, so that any later write changes one."""
+        parent = os.path.dirname(self._folder)
+        for _ in range(3000):
+            os.utime(parent)
+            if os.stat(parent).st_ctime_ns > self._latest:
+                return
+            time.sleep(0.001)
+
+    def touched(self, path: str = "") -> Iterator[str]:
+        """The topmost paths that are new, changed or gone."""
+        folder, prefix = f"{self._folder}/{path}", path + "/" if path else ""
+        _tidy(folder)
+        missing = self._known[path].copy()
+        for item in list(os.scandir(folder)):
+            noted = missing.pop(item.name, None)
+            if noted == _FOLDER and item.is_dir(follow_symlinks=False):
+                yield from self.touched(prefix + item.name)
+            elif not noted or noted != ((st := item.stat(follow_symlinks=False)).st_ino, st.st_ctime_ns):
+                yield prefix + item.name
+        yield from (prefix + name for name in missing)
+
+
+def _tidy(folder: str) -> None:
+    """Folders outlive a command, so undo whatever it set on them."""
+    os.chmod(folder, checkout.FOLDER_MODE)
+    for name in os.listxattr(folder) if hasattr(os, "listxattr") else ():
+        if name.startswith(("user.", "system.posix_acl")):
+            os.removexattr(folder, name)
+
+
+class CopySlot:
+    def __init__(self, trees: Trees, base: Base, folder: Path) -> None:
+        self.tree: str | None = None
+        self.folder = folder
+        self.written = str(folder / "files")
+        self._trees, self._base = trees, base
+        self._holds = EMPTY
+        self._watch = Watch(self.written)
+        self._touched: list[str] | None = None
+        os.makedirs(self.written, checkout.FOLDER_MODE)
+        self.repository = Repository(trees, base, folder / "objects")
+
+    def move(self, tree: str) -> None:
+        for path, new in checkout.move(self._trees, self.written, self._holds, tree, self._base.mtime):
+            if new:
+                self._watch.note(path)
+            else:
+                self._watch.forget(path)
+        if self.tree is None:
+            self.repository.create(f"{self.written}/.git")
+        self.repository.move(f"{self.written}/.git", tree)
+        self.tree = self._holds = tree
+
+    def mount(self, target: str, writable: bool, movable: Sequence[str]) -> Mount:
+        if writable:
+            self._watch.settle()
+        return Bind(self.written, target, writable)
+
+    def touched(self) -> list[str]:
+        if self._touched is None:
+            self._touched = list(self._watch.touched())
+        return self._touched
+
+    def reset(self) -> None:
+        """Remove all that was touched, `.git` included; the next move restores it from the store."""
+        gone: list[str] = []
+        for path in self.touched():
+            remove(f"{self.written}/{path}")
+            self._watch.forget(path)
+            if entry := self._trees.entry(self._holds, path):
+                gone.append(path)
+                gone.extend(inner for inner, _ in self._trees.walk(entry.id if entry.is_folder else EMPTY, path + "/"))
+        self._holds = self._trees.edit(self._holds, dict.fromkeys(gone))
+        self.tree = self._touched = None
+
+
+class Mirror:
+    """A throwaway copy of a dependency folder, where no overlay can give one."""
+
+    def __init__(self, source: str, folder: str) -> None:
+        self.folder = folder
+        self._source = source
+        self._watch = Watch(folder)
+        os.makedirs(folder, checkout.FOLDER_MODE)
+        for name in os.listdir(source):
+            self._restore(name)
+        self._watch.settle()
+
+    def _restore(self, path: str) -> None:
+        source, target = f"{self._source}/{path}", f"{self.folder}/{path}"
+        try:
+            mode = os.lstat(source).st_mode
+            if stat.S_ISDIR(mode):
+                names = os.listdir(source)
+                os.mkdir(target, checkout.FOLDER_MODE)
+            elif stat.S_ISREG(mode) or stat.S_ISLNK(mode):
+                names = []
+                shutil.copy2(source, target, follow_symlinks=False)
+            else:
+                return
+        except (FileNotFoundError, PermissionError):
+            return
+        self._watch.note(path)
+        for name in names:
+            self._restore(f"{path}/{name}")
+
+    def reset(self) -> list[str]:
+        """Undo the command's writes, and return where they were."""
+        touched = list(self._watch.touched())
+        for path in touched:
+            remove(f"{self.folder}/{path}")
+            self._watch.forget(path)
+            self._restore(path)
+        self._watch.settle()
+        return touched

@@ -1,0 +1,162 @@
+"""Hands out snapshots. A slot is a folder that serves one snapshot at a time and is reused for the next."""
+
+import contextlib
+import fcntl
+import itertools
+import os
+import tempfile
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..files import locked, remove
+from ..protocol import Bind, Mount, Overlay
+from ..store import EMPTY
+from ..trees import Trees
+from .base import Base
+from .capture import Capture, Skip, capture
+from .copy import CopySlot, Mirror
+from .overlay import OverlaySlot, clear_scratch, make_scratch
+from .repository import OBJECTS
+
+MOVABLE_LIMIT = 256
+"""With more entries than this in folders that may be renamed, a warm copy is cheaper than filling an upper layer."""
+
+Slot = OverlaySlot | CopySlot
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """What a command sees at the project's path."""
+
+    tree: str
+    writable: bool = False
+    movable: tuple[str, ...] = ()
+    """Folders that the command must be able to rename, none inside another."""
+    hermetic: bool = False
+    """Nothing of the base may show, not even as git objects."""
+    dependencies: Mapping[str, str] = field(default_factory=dict)
+    """Folders of the tree, each with the host folder that shows there through a throwaway layer."""
+
+
+@dataclass(slots=True)
+class Snapshot:
+    mounts: tuple[Mount, ...]
+    _trees: Trees
+    _view: View
+    _slot: Slot
+    _layers: dict[str, Mirror | str]
+
+    def capture(self, skip: Skip) -> Capture:
+        """What the command made of the tree. Call it once the sandbox is dead."""
+        found = capture(self._trees, self._view.tree, self._slot.written, self._slot.touched(), skip)
+        for path, layer in self._layers.items():
+            written = layer.reset() if isinstance(layer, Mirror) else _files_under(f"{layer}/upper")
+            found.dropped.extend(f"{path}/{inner}" for inner in written)
+        return found
+
+
+def _files_under(folder: str) -> Iterator[str]:
+    paths = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return (path[len(folder) + 1 :] for path in itertools.islice(paths, 10_000))
+
+
+class Snapshots:
+    """Snapshots of trees near `base`, mounted at `target`. Safe to share between threads."""
+
+    def __init__(self, trees: Trees, folder: Path, target: str, base: str, *, overlay: bool) -> None:
+        self._trees, self._target, self._overlay = trees, target, overlay
+        self._base = Base(trees, folder / "bases", base, with_files=overlay)
+        self._empty_base: Base | None = None
+        self._idle: defaultdict[tuple[type[Slot], Base], list[Slot]] = defaultdict(list)
+        self._idle_layers: defaultdict[str, list[Mirror | str]] = defaultdict(list)
+        self._numbers = itertools.count()
+        self._lock = threading.Lock()
+        (folder / "scratch").mkdir(exist_ok=True)
+        with locked(folder / "scratch.lock"):
+            reclaim(folder / "scratch")
+            self._scratch = Path(tempfile.mkdtemp(dir=folder / "scratch"))
+            self._owner = os.open(self._scratch, os.O_RDONLY)
+            fcntl.flock(self._owner, fcntl.LOCK_EX)
+
+    @contextlib.contextmanager
+    def open(self, view: View) -> Iterator[Snapshot]:
+        """After an exception the slot is in an unknown state, so it is not used again."""
+        kind = OverlaySlot if self._overlay and not view.hermetic and not self._is_wide(view) else CopySlot
+        base = self._base_for(view)
+        slot = self._take(kind, base, view.tree)
+        if slot.tree != view.tree:
+            slot.move(view.tree)
+        shown = {path: source for path, source in view.dependencies.items() if self._can_show(view, path, source)}
+        layers = {path: self._take_layer(source) for path, source in shown.items()}
+        mounts = [slot.mount(self._target, view.writable, view.movable), Bind(slot.repository.objects, OBJECTS)]
+        for path, layer in layers.items():
+            target = f"{self._target}/{path}"
+            if isinstance(layer, Mirror):
+                mounts.append(Bind(layer.folder, target, writable=True))
+            else:
+                make_scratch(layer)
+                mounts.append(Overlay((shown[path],), target, layer))
+        yield Snapshot(tuple(mounts), self._trees, view, slot, layers)
+        if view.writable:
+            slot.reset()
+        for layer in layers.values():
+            layer.reset() if isinstance(layer, Mirror) else clear_scratch(layer)
+        with self._lock:
+            self._idle[kind, base].append(slot)
+            for path, layer in layers.items():
+                self._idle_layers[shown[path]].append(layer)
+
+    def _is_wide(self, view: View) -> bool:
+        folders = (self._trees.entry(view.tree, path) for path in view.movable)
+        entries = (item for folder in folders if folder for item in self._trees.walk(folder.id))
+        return any(itertools.islice(entries, MOVABLE_LIMIT, None))
+
+    def _can_show(self, view: View, path: str, source: str) -> bool:
+        """A branch may have removed the mount point, or put a link on the way to it."""
+        entry = self._trees.entry(view.tree, path)
+        return bool(entry and entry.is_folder) and os.path.isdir(source)
+
+    def _base_for(self, view: View) -> Base:
+        if not view.hermetic:
+            return self._base
+        with self._lock:
+            self._empty_base = self._empty_base or Base(self._trees, self._scratch / "bases", EMPTY, with_files=False)
+            return self._empty_base
+
+    def _take(self, kind: type[Slot], base: Base, tree: str) -> Slot:
+        with self._lock:
+            if idle := self._idle[kind, base]:
+                return idle.pop(next((n for n, slot in enumerate(idle) if slot.tree == tree), -1))
+        return kind(self._trees, base, self._scratch / str(next(self._numbers)))
+
+    def _take_layer(self, source: str) -> Mirror | str:
+        with self._lock:
+            if idle := self._idle_layers[source]:
+                return idle.pop()
+        folder = self._scratch / str(next(self._numbers))
+        if not self._overlay:
+            return Mirror(source, str(folder / "files"))
+        folder.mkdir()
+        return str(folder)
+
+    def close(self) -> None:
+        for base in (self._base, self._empty_base):
+            if base:
+                base.close()
+        remove(self._scratch)
+        os.close(self._owner)
+
+
+def reclaim(scratch: Path) -> None:
+    """Remove the scratch of processes that are gone: a live one holds a lock on its folder."""
+    for folder in scratch.iterdir():
+        with contextlib.suppress(BlockingIOError, FileNotFoundError):
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                remove(folder)
+            finally:
+                os.close(descriptor)

@@ -1,0 +1,127 @@
+"""The disposable `.git` of a snapshot: one commit that holds the snapshot, and nothing else."""
+
+import os
+import shutil
+from collections import Counter
+from pathlib import Path
+
+from ..store import EMPTY, Entry, object_id
+from ..trees import Trees
+from . import gitfiles
+from .base import Base, link_large
+from .checkout import overwrite
+
+OBJECTS = "/mea/git"
+"""Where a sandbox sees the objects. They are read-only there, since some are hard links into the store."""
+
+_CONFIG = b"""[core]
+repositoryformatversion = 0
+checkStat = minimal
+trustctime = false
+splitIndex = false
+logAllRefUpdates = true
+[user]
+name = mea
+email = mea@localhost
+[gc]
+auto = 0
+[maintenance]
+auto = false
+"""
+_FIXED = {
+    "HEAD": b"ref: refs/heads/main\n",
+    "config": _CONFIG,
+    "objects/info/alternates": OBJECTS.encode() + b"\n",
+    # The commit holds working bytes, so no attribute may convert them again.
+    "info/attributes": b"* -text -filter -ident -working-tree-encoding\n",
+    "info/exclude": b"__pycache__/\n",
+}
+_COMMIT = "/"
+
+
+class Repository:
+    """Follows a slot from tree to tree, holding only what the tree adds to the base."""
+
+    def __init__(self, trees: Trees, base: Base, objects: Path) -> None:
+        self.objects = str(objects)
+        self._trees, self._base = trees, base
+        self._tree = base.tree
+        self._entries: dict[bytes, bytes] = {}
+        self._deleted = 0
+        self._held: dict[str, str] = {}
+        self._users: Counter[str] = Counter()
+        self._fanout: set[str] = set()
+        shutil.copytree(base.objects, objects, copy_function=os.link)
+
+    def create(self, git: str) -> None:
+        """Make the `.git` folder, less what `move` writes."""
+        for name in ("objects/info", "refs/heads", "info"):
+            os.makedirs(f"{git}/{name}")
+        for name, data in _FIXED.items():
+            overwrite(f"{git}/{name}", data)
+        os.symlink(f"{OBJECTS}/sharedindex", f"{git}/sharedindex.{self._base.shared_index}")
+
+    def move(self, git: str, tree: str) -> None:
+        self._follow(self._tree, tree, self._base.tree, "")
+        self._tree = tree
+        commit = gitfiles.commit(tree, self._base.stamp)
+        head = object_id(b"commit", commit)
+        self._hold(_COMMIT, head, b"commit", commit)
+        overwrite(f"{git}/refs/heads/main", head.encode() + b"\n")
+        entries = [entry for _, entry in sorted(self._entries.items())]
+        overwrite(f"{git}/index", gitfiles.index(entries, gitfiles.link(self._base.shared_index, self._deleted)))
+
+    def _follow(self, before: str, after: str, base: str, prefix: str) -> None:
+        if before == after:
+            return
+        self._hold(prefix, None if after in (base, EMPTY) else after, b"tree")
+        for name, old, new in self._trees.differing(before, after):
+            original = self._trees.child(base, name)
+            self._follow(_tree_of(old), _tree_of(new), _tree_of(original), f"{prefix}{name}/")
+            if _file_of(old) != _file_of(new):
+                self._stage(prefix + name, _file_of(new), _file_of(original))
+
+    def _stage(self, path: str, new: Entry | None, original: Entry | None) -> None:
+        name = os.fsencode(path)
+        if original:
+            bit = 1 << self._base.position(name)
+            self._deleted = self._deleted & ~bit if new == original else self._deleted | bit
+        if new and new != original:
+            size = self._trees.store.size(new.id)
+            self._entries[name] = gitfiles.index_entry(name, new, size, self._base.mtime(path, new))
+            self._hold(path, new.id, b"blob")
+        else:
+            self._entries.pop(name, None)
+            self._hold(path, None, b"blob")
+
+    def _hold(self, key: str, oid: str | None, kind: bytes, data: bytes | None = None) -> None:
+        """Keep `oid` for `key`. What no key needs is removed, so no other contract's branch stays readable."""
+        previous = self._held.pop(key, None)
+        if oid:
+            self._held[key] = oid
+            self._users[oid] += 1
+            if self._users[oid] == 1:
+                self._write(oid, kind, data or self._trees.store.small(oid))
+        if previous:
+            self._users[previous] -= 1
+            if not self._users[previous]:
+                del self._users[previous]
+                if not os.path.exists(f"{self._base.objects}/{previous[:2]}/{previous[2:]}"):
+                    os.unlink(f"{self.objects}/{previous[:2]}/{previous[2:]}")
+
+    def _write(self, oid: str, kind: bytes, data: bytes | None) -> None:
+        if data is None:
+            link_large(self._trees, Path(self.objects), oid)
+            return
+        if oid[:2] not in self._fanout:
+            self._fanout.add(oid[:2])
+            os.makedirs(f"{self.objects}/{oid[:2]}", exist_ok=True)
+        overwrite(f"{self.objects}/{oid[:2]}/{oid[2:]}", gitfiles.loose(kind, data))
+
+
+def _tree_of(entry: Entry | None) -> str:
+    return entry.id if entry and entry.is_folder else EMPTY
+
+
+def _file_of(entry: Entry | None) -> Entry | None:
+    return None if entry and entry.is_folder else entry

@@ -1,0 +1,51 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from mea.sandbox.files import remove
+from projects import Folder
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def mea_home(tmp_path_factory, monkeypatch):
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("MEA_HOME", str(home))
+    monkeypatch.delenv("MEA_SNAPSHOTS", raising=False)
+    yield home
+    remove(home)
+
+
+@pytest.fixture(params=["overlay", "copy"])
+def snapshots(request, monkeypatch, overlay_works):
+    """Runs a test on each kind of snapshot."""
+    if request.param == "overlay" and not overlay_works:
+        pytest.skip("overlay mounts don't work in the temporary folder of this machine")
+    monkeypatch.setenv("MEA_SNAPSHOTS", request.param)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def overlay_works(tmp_path_factory):
+    from mea.sandbox.backends import open_sandbox
+
+    sandbox = open_sandbox("bwrap", tmp_path_factory.mktemp("probe"), str(tmp_path_factory.mktemp("project")))
+    sandbox.close()
+    return "overlay" in sandbox.features
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Folder(tmp_path / "project")
+
+
+def pytest_sessionfinish(session):
+    """CI provides for every test, so a skip there is a test that silently stopped running."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if os.environ.get("MEA_TEST_NO_SKIPS") and reporter and reporter.stats.get("skipped"):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED

@@ -1,0 +1,71 @@
+"""The main job on published source packages, embedded and on Ray."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import isolated
+from projects import Folder, contract, on_disk
+
+pytestmark = [
+    pytest.mark.registry,
+    pytest.mark.parametrize("placement", [[], ["--ray", "local"]], ids=["embedded", "ray"]),
+]
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    downloads = tmp_path_factory.mktemp("downloads")
+
+    def unpack(name, version, into):
+        if not (archive := downloads / f"{name}-{version}.tar.gz").exists():
+            download = ["download", "-q", "--no-deps", "--no-binary", name, "-d", downloads, f"{name}=={version}"]
+            subprocess.run([sys.executable, "-m", "pip", *download], check=True)
+        into.mkdir()
+        subprocess.run(["tar", "-xf", archive, "-C", into, "--strip-components=1", "--no-same-owner"], check=True)
+        return Folder(into)
+
+    return unpack
+
+
+def mea(tmp_path, project, *arguments):
+    argv = [sys.executable, "-m", "mea.runtime.cli", *arguments, "-j", "2", "--json"]
+    done = isolated.run(argv, tmp_path / "home", cwd=project.path, timeout=600)
+    report = json.loads(done.stdout)
+    assert "contracts" in report, done.stderr
+    print(f"{len(report['contracts'])} contracts in {report['finished'] - report['started']:.1f} s")
+    return done.returncode, report
+
+
+def test_formatting_django_file_by_file_equals_plain_ruff(tmp_path, source, placement):
+    project = source("django", "5.2.7", tmp_path / "django")
+    plain = shutil.copytree(project, tmp_path / "plain", symlinks=True)
+    # Django is already formatted in ruff's default style, which would leave nearly nothing to change.
+    ruff = "ruff format --line-length 100"
+    subprocess.run(f"{ruff} -q --no-cache django", shell=True, cwd=plain, check=True)
+    commands = ["--run", f"{ruff} {{item}}", "--check", f"{ruff} --check {{item}}"]
+    status, report = mea(tmp_path, project, "map", "django/**/*.py", *commands, *placement)
+    assert status == 0 and len(report["contracts"]) == len(list(plain.glob("django/**/*.py")))
+    assert sum(len(c["changed"]) for c in report["contracts"]) > 300
+    assert on_disk(project) == on_disk(plain)
+
+
+def test_the_one_edit_that_breaks_a_librarys_suite_is_named(tmp_path, source, placement):
+    project = source("toolz", "1.0.0", tmp_path / "toolz")
+    sound = ["_signatures", "compatibility", "dicttoolz", "functoolz", "recipes", "utils"]
+    sound += ["sandbox/core", "sandbox/parallel", "curried/exceptions"]
+    edits = dict.fromkeys(sound, "$a # Edited.") | {"itertoolz": "s/return len(seq)/return len(seq) + 1/;$a # Edited."}
+    work = [
+        contract(name, f"sed -i '{edits[name]}' toolz/{name}.py", f"toolz/{name}.py", f"grep -q Edited toolz/{name}.py")
+        for name in sorted(edits)
+    ]
+    (tmp_path / "plan.json").write_text(json.dumps({"guards": ["python -m pytest -q toolz"], "contract": work}))
+    status, report = mea(tmp_path, project, "run", tmp_path / "plan.json", *placement)
+    (broken,) = [c for c in report["contracts"] if c["status"] != "verified"]
+    assert (
+        (status, broken["id"]) == (1, "itertoolz") and "pytest" in broken["reason"] and "test_count" in broken["output"]
+    )
+    assert [name for name in edits if "Edited" in project.read(f"toolz/{name}.py")] == sound
