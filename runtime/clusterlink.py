@@ -1,0 +1,220 @@
+"""This process's one connection to Ray: the calling program's, or one that mea's runs share until the last ends."""
+
+import contextlib
+import faulthandler
+import logging
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+from .errors import MeaError
+
+LOCAL = "local"
+
+_REACH_SECONDS = 5
+_GRPC_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+_GRPC_ANSWER = b"\x04"
+"""The type of a server's first frame, SETTINGS, which is its fourth byte."""
+_DRIVER_SETTINGS = {"RAY_py_gcs_connect_timeout_s": str(_REACH_SECONDS)}
+_HEAD_SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this keeps Ray on the loopback address.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_memory_monitor_refresh_ms": "0",  # It would answer a full machine by killing the worker, with all its jobs.
+    "RAY_task_events_report_interval_ms": "0",
+}
+
+
+class _Link:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.address, self.users = "", 0
+        self.resources = contextlib.ExitStack()
+
+
+_link = _Link()
+
+
+@contextlib.contextmanager
+def connected(address: str) -> Iterator[str]:
+    """Gives the id of the node that this process is on."""
+    with _link.lock:
+        if not _link.users:
+            _link.resources, _link.address = _open(address), address
+        elif address != _link.address:
+            raise MeaError(f"Another run in this process is using Ray at {_link.address}, and Ray allows only one.")
+        _link.users += 1
+    try:
+        import ray
+
+        yield ray.get_runtime_context().get_node_id()
+    finally:
+        with _link.lock:
+            _link.users -= 1
+            if not _link.users:
+                _link.resources.close()
+
+
+def _open(address: str) -> contextlib.ExitStack:
+    with contextlib.ExitStack() as resources:
+        if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+            return resources.pop_all()
+        settings, head = dict(_DRIVER_SETTINGS), None
+        if address == LOCAL:
+            token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+            head = resources.enter_context(_own_head(token))
+            settings |= token
+        elif address != "auto":
+            _reach(address)
+        resources.enter_context(_variables(settings))
+        import ray
+
+        _init(head() if head else address, own=bool(head))
+        resources.callback(ray.shutdown)
+        return resources.pop_all()
+
+
+@contextlib.contextmanager
+def _own_head(token: Mapping[str, str]) -> Iterator[Callable[[], str]]:
+    """Start the head. What it gives waits for the head's address."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", f"{__package__}.clusterhead"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            cwd="/",
+            env={**inherited, **_HEAD_SETTINGS, **token},
+            start_new_session=True,
+        ) as keeper,
+    ):
+
+        def address() -> str:
+            assert keeper.stdout
+            if line := keeper.stdout.readline():
+                return line.decode().strip()
+            keeper.wait()
+            log.seek(0)
+            cause = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise MeaError(f"Ray could not start: {cause}\nLeave out --ray to run on this machine without it.")
+
+        try:
+            yield address
+        finally:
+            # Closing the pipe would not do if the calling program has forked.
+            keeper.communicate(b"." if keeper.returncode is None else None)
+
+
+def _reach(address: str) -> None:
+    """Ray would try an address that doesn't answer for minutes."""
+    try:
+        parts = urlsplit(f"//{address}")
+        if not (parts.hostname and parts.port) or parts.path:
+            raise ValueError
+        with socket.create_connection((parts.hostname, parts.port), _REACH_SECONDS) as peer:
+            if os.environ.get("RAY_USE_TLS", "").lower() not in ("1", "true"):
+                peer.sendall(_GRPC_GREETING)
+                if peer.makefile("rb").read(4)[3:] != _GRPC_ANSWER:
+                    raise OSError("what answers there is not Ray's head, whose port is usually 6379")
+    except ValueError:
+        raise MeaError(
+            f"{address!r} is not a Ray address that mea can use. Give `local`, `auto`, or the head's HOST:PORT."
+        ) from None
+    except OSError as error:
+        raise MeaError(
+            f"Can't reach Ray at {address}: {error.strerror or error}. "
+            "Check that its head is running, or use `--ray local`."
+        ) from None
+
+
+def _init(address: str, *, own: bool) -> None:
+    import ray
+    from ray._private import ray_constants, worker
+    from ray.exceptions import AuthenticationError
+    from ray.job_config import JobConfig
+
+    # Ray reads these from the environment as it is imported, which may have been long ago.
+    constants = {
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False,  # Under `uv run` it would upload the working directory.
+        "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True,
+        "NUM_REDIS_GET_RETRIES": 1,
+        "ENABLE_RAY_CLUSTER": ray_constants.ENABLE_RAY_CLUSTER and not own,
+    }
+    # No setting stops Ray from printing the death of a worker on standard output. The ledger has that news.
+    silence = {"listen_error_messages": lambda *_: None}
+    try:
+        with _replaced(vars(ray_constants), constants), _replaced(vars(worker), silence), _signals_kept():
+            _reload_settings()
+            ray.init(
+                address,
+                logging_level=logging.CRITICAL,
+                log_to_driver=False,
+                # Otherwise workers import from the current folder, which would run the project's code unsandboxed.
+                job_config=JobConfig(_client_job=True),
+            )
+    except AuthenticationError as error:
+        raise MeaError(
+            f"The token for Ray at {address} is missing or wrong. Set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN, "
+            "or RAY_AUTH_MODE=disabled for a cluster that has none."
+        ) from error
+    except (OSError, RuntimeError, ValueError) as error:
+        ray.shutdown()
+        cause = str(error).strip().partition("\n")[0]
+        raise MeaError(
+            f"Can't join Ray at {address}: {cause}\nRun mea on one of the cluster's nodes, with its versions of Ray "
+            "and Python. `ray start --address ADDRESS --num-cpus 0` makes this machine one."
+        ) from error
+
+
+def _reload_settings() -> None:
+    """Ray's core keeps the token and settings of this process's previous connection."""
+    from ray._raylet import AuthenticationTokenLoader, Config  # pyright: ignore[reportAttributeAccessIssue]
+
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextlib.contextmanager
+def _variables(values: Mapping[str, str]) -> Iterator[None]:
+    try:
+        with _replaced(os.environ, values):
+            yield
+    finally:
+        if "ray" in sys.modules:
+            _reload_settings()
+
+
+@contextlib.contextmanager
+def _replaced(mapping: Any, values: Mapping[str, object]) -> Iterator[None]:
+    before = {name: mapping[name] for name in values if name in mapping}
+    mapping.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            mapping.pop(name, None)
+        mapping.update(before)
+
+
+@contextlib.contextmanager
+def _signals_kept() -> Iterator[None]:
+    on_term, had_faulthandler = signal.getsignal(signal.SIGTERM), faulthandler.is_enabled()
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGTERM) is not on_term:
+            signal.signal(signal.SIGTERM, on_term)
+        if not had_faulthandler:
+            faulthandler.disable()
