@@ -159,7 +159,7 @@ def _overlap(report: Report) -> Claim:
     most = max((sum(start <= moment < end for start, end in spans) for moment, _ in spans), default=0)
     work = sum(end - start for start, end in spans)
     took = max((end for _, end in spans), default=0) - min((start for start, _ in spans), default=0)
-    story = f"{most} ran at the same moment, each in its own sandbox: {work:.1f} s of work in {took:.1f} s."
+    story = f"{most} ran at once, each in its own sandbox: {work:.1f} s of work in {took:.1f} s."
     return _claim("Contracts run side by side", most > 1, story, [])
 
 
@@ -194,7 +194,7 @@ def _stray_write(report: Report, files: dict[str, str]) -> Claim:
     caught = any(attempt.exit_code == 0 and attempt.cause == "write_set" for attempt in contract.attempts)
     named = "orders.csv" in (contract.reason or "")
     holds = caught and named and contract.status == "failed" and _untouched(files, "README.md", "orders.csv")
-    story = "update-readme could write README.md alone, but also deleted the orders. They are still there:"
+    story = "update-readme may write only README.md, but it also deleted the orders. None of its work landed:"
     return _claim("A write outside the contract is refused", holds, story, [contract.reason or ""], contract)
 
 

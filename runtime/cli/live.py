@@ -41,7 +41,8 @@ class LiveProgress:
         self._failures.extend(item for line in lines for item in news(state, line) if item.status != "verified")
 
     def tick(self, state: State | None) -> None:
-        rows = list(self._frame(state))
+        # The cursor rests on an empty line, where an echoed ^C can't wrap and shift the frame.
+        rows = [*self._frame(state), Text()]
         for row in rows:
             row.no_wrap, row.overflow = True, "crop" if self._console.options.ascii_only else "ellipsis"
         # The run outlives its terminal.
@@ -69,7 +70,7 @@ class LiveProgress:
         if self._cancelling or not busy:
             yield Text.assemble((f"{spinner} ", "cyan"), "Cancelling" if self._cancelling else interlude(state))
         else:
-            room = max(1, min(_ACTIVITIES_SHOWN, self._console.height - len(self._failures) - 7))
+            room = max(1, min(_ACTIVITIES_SHOWN, self._console.height - len(self._failures) - 8))
             yield from (self._activity(activity, spinner) for activity in busy[:room])
             if len(busy) > room:
                 yield Text(f"  and {len(busy) - room:,} more", "dim")

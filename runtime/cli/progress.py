@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, get_args
 
 from .. import events
 from ..state import OPEN, Record, State
@@ -11,6 +11,7 @@ from . import output
 from .output import Row, duration, style_of
 
 Phase = Literal["running", "auditing", "merging"]
+_PHASES = get_args(Phase)
 _SILENCE_SECONDS = 30
 
 
@@ -48,9 +49,9 @@ class News(NamedTuple):
 
 
 def activities(state: State) -> list[Activity]:
-    """The contracts under way, the longest at its phase first."""
+    """The contracts under way, phase by phase, and the longest at it first."""
     found = (_activity(state, record) for record in state.with_status("running", "observed"))
-    return sorted(found, key=lambda activity: activity.since)
+    return sorted(found, key=lambda activity: (_PHASES.index(activity.phase), activity.since))
 
 
 def _activity(state: State, record: Record) -> Activity:

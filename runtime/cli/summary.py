@@ -93,12 +93,12 @@ def _landed(report: Report, most: int) -> Iterator[Row]:
 
 
 def _likeness(contract: ContractReport) -> object:
-    if not (contract.group and contract.attempts):
+    if not (contract.group and contract.attempts and contract.reason):
         return contract.reason, contract.output
     from ..retry import likeness
 
     item = contract.id.removeprefix(f"{contract.group}:")
-    return contract.group, likeness(contract.reason or "", (contract.output or "").encode(), item)
+    return contract.group, likeness(contract.reason, (contract.output or "").encode(), item)
 
 
 def _unlanded(report: Report, status: Status, most: int) -> Iterator[Row]:
@@ -111,15 +111,15 @@ def _unlanded(report: Report, status: Status, most: int) -> Iterator[Row]:
     yield [(f"{_HEADINGS[status]} ({len(contracts):,})", style_of(status))]
     shown = list(kinds.values())[:most]
     for first, *others in shown:
-        names = [contract.id for contract in others]
+        names, listed = [contract.id for contract in others], 3 if most == _MOST else most
         if not first.reason:
-            yield ["  ", some([first.id, *names], most)]
+            yield ["  ", some([first.id, *names], listed)]
             continue
         tries = f" (attempt {len(first.attempts)})" if len(first.attempts) > 1 else ""
         yield ["  ", (first.id, "strong"), (tries, "faint"), ": ", first.reason]
         yield from _quote(first.output, "    ")
         if names:
-            yield [(f"    {len(names):,} more like it: {some(names, 3 if most == _MOST else most)}", "faint")]
+            yield [(f"    {len(names):,} more like it: {some(names, listed)}", "faint")]
     yield from _more(len(contracts) - sum(map(len, shown)))
 
 

@@ -3,7 +3,8 @@ import os
 
 import pytest
 
-from commandline import mea
+import isolated
+from commandline import MEA, mea
 from mea.runtime import demo, run
 from mea.runtime.home import find_run
 
@@ -16,6 +17,12 @@ def test_the_demo_bears_out_its_claims_and_leaves_nothing(project, tmp_path, mea
     assert sorted(one["status"] for one in result["contracts"]) == ["failed"] * 3 + ["verified"] * 3
     assert "wanted 100, got 99" in done.err
     assert [*scratch.iterdir(), *mea_home.iterdir(), *project.path.iterdir()] == []
+
+
+def test_the_demo_on_ray(tmp_path):
+    done = isolated.run([*MEA, "demo", "--ray", "local", "--json"], tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "local" not in {one["attempts"][0]["node"] for one in json.loads(done.stdout)["contracts"]}
 
 
 @pytest.fixture

@@ -62,7 +62,8 @@ def test_git_applies_a_piped_diff(project, tmp_path):
         }
     )
     copy = Folder(shutil.copytree(project.path, tmp_path / "copy"))
-    script = r"printf 'c\r\n' >>crlf; rm gone; chmod +x tool; printf '\0\1' >'a b'; ln -s tool link; echo x | tee -a caf* big"
+    script = r"printf 'c\r\n' >>crlf; rm gone; chmod +x tool; printf '\0\1' >'a b'"
+    script += "; ln -s tool link; echo x | tee -a caf* big"
     mea(project, "run", plan_file(project, contract("all", script, "**")))
     subprocess.run(["git", "apply"], cwd=copy, input=mea(project, "diff").stdout, check=True, umask=0o022)
     assert on_disk(copy.path) == on_disk(project.path)
