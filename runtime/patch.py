@@ -1,0 +1,70 @@
+"""The difference between two stored trees, as a patch that `git apply` accepts."""
+
+import os
+import re
+import stat
+from collections.abc import Iterator
+
+from ..sandbox.store import Entry, Store
+from ..sandbox.trees import Trees
+from .merge import as_text
+
+_UNUSUAL = re.compile(rb'[^ -~]|["\\]')
+_NO_ID = "0" * 40
+
+
+def patch(trees: Trees, before: str, after: str) -> Iterator[bytes]:
+    """One piece for each changed file. Git's format has no place for empty folders."""
+    for path, *sides in trees.diff(before, after):
+        old, new = (side if side and not side.is_folder else None for side in sides)
+        if old and new and old.is_link != new.is_link:
+            yield _file(trees.store, path, old, None)
+            yield _file(trees.store, path, None, new)
+        elif old or new:
+            yield _file(trees.store, path, old, new)
+
+
+def _file(store: Store, path: str, old: Entry | None, new: Entry | None) -> bytes:
+    a, b = _quoted(f"a/{path}"), _quoted(f"b/{path}")
+    header = b"diff --git %s %s\n%s" % (a, b, _modes(old, new))
+    if old and new and old.id == new.id:
+        if _git_mode(old) != _git_mode(new):
+            return header
+        # Git knows only the executable bit, and skips lines that it doesn't know.
+        return b"# mode of %s: %03o -> %03o\n" % (_quoted(path), stat.S_IMODE(old.mode), stat.S_IMODE(new.mode))
+    mode = f" {_git_mode(old):o}" if old and new and _git_mode(old) == _git_mode(new) else ""
+    header += f"index {old.id if old else _NO_ID}..{new.id if new else _NO_ID}{mode}\n".encode()
+    a, b = a if old else b"/dev/null", b if new else b"/dev/null"
+    old_text, new_text = (as_text(store, side) if side else b"" for side in (old, new))
+    if old_text is None or new_text is None:
+        return header + b"Binary files %s and %s differ\n" % (a, b)
+    if old_text == new_text:
+        return header
+    a, b = (name + b"\t" if b" " in name else name for name in (a, b))
+    return header + b"--- %s\n+++ %s\n" % (a, b) + _hunks(old_text, new_text)
+
+
+def _modes(old: Entry | None, new: Entry | None) -> bytes:
+    was, now = _git_mode(old), _git_mode(new)
+    if not was or not now:
+        return b"new file mode %o\n" % now if now else b"deleted file mode %o\n" % was
+    return b"old mode %o\nnew mode %o\n" % (was, now) if was != now else b""
+
+
+def _git_mode(entry: Entry | None) -> int:
+    if entry is None:
+        return 0
+    return entry.mode if entry.is_link else 0o100755 if entry.mode & stat.S_IXUSR else 0o100644
+
+
+def _quoted(path: str) -> bytes:
+    name, escapes = _UNUSUAL.subn(lambda found: b"\\%03o" % found[0][0], os.fsencode(path))
+    return b'"%s"' % name if escapes else name
+
+
+def _hunks(old: bytes, new: bytes) -> bytes:
+    import pygit2
+    from pygit2.enums import DiffOption
+
+    data = pygit2.Patch.create_from(old, new, flag=DiffOption.FORCE_TEXT).data
+    return data[data.index(b"\n@@ ") + 1 :]
