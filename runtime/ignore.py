@@ -32,6 +32,9 @@ WITHOUT_GIT = "".join(f"{name}/\n" for name in DEPENDENCIES) + (
 )
 """Rules for a project that git can't be asked about. Its own .gitignore files override them."""
 
+_CLASSES = {"digit": "0-9", "lower": "a-z", "upper": "A-Z", "alpha": "a-zA-Z", "alnum": "a-zA-Z0-9"}
+"""Named classes, which git knows and pathspec doesn't."""
+
 _ANY_NAME = "\x01" * 24
 """A name that only a rule for every name matches."""
 
@@ -140,6 +143,7 @@ def _rule(line: str, is_folder: bool) -> tuple[bytes, bool] | None:
     glob = glob.removeprefix("/") if "/" in glob else f"**/{glob}"
     if glob.rpartition("/")[2] == "**":
         glob += "/*"
+    glob = re.sub(r"\[:([a-z]+):\]", lambda found: _CLASSES.get(found[1], found[0]), glob)
     try:
         regex, _ = GitIgnoreSpecPattern.pattern_to_regex(os.fsencode(f"/top/{glob}/"))
         if regex and b"[" in os.fsencode(glob):

@@ -85,7 +85,7 @@ def _lines(texts: list[bytes]) -> bytes | None:
 
     with tempfile.TemporaryDirectory(prefix="mea-merge-") as folder:
         objects = pygit2.Odb()
-        objects.add_backend(pygit2.OdbBackendLoose(folder, 0, False), 1)
+        objects.add_backend(pygit2.OdbBackendLoose(folder, 1, False), 1)
         repository = pygit2.Repository()
         repository.set_odb(objects)
         # pygit2 decodes the result as UTF-8. Going through Latin-1 carries any bytes there and back.

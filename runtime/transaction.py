@@ -33,13 +33,13 @@ _FORMAT = 1
 
 
 def transact(root: Path, trees: Trees, before: str, after: str, journal: Path) -> None:
-    """Make the changes from `before` to `after` in `root`. Raises `Clash` or `MeaError` with the folder as it was.
+    """Make the changes from `before` to `after` in `root`. Raises `Clash` or `OSError` with the folder as it was.
 
     What is displaced stays in the store as `before`. The file `journal` remains if and only if the changes were made,
     or `recover` has yet to be called.
     """
     token = os.urandom(8).hex()
-    with _explained(root), contextlib.closing(Folders(root, token)) as folders:
+    with _naming(root), contextlib.closing(Folders(root, token)) as folders:
         steps = plan(folders.root, trees, before, after)
         trees.store.sync()
         transaction = _Transaction(root, trees, folders, steps, journal)
@@ -92,11 +92,14 @@ def recover(root: Path, trees: Trees, journal: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _naming(path: Path) -> Iterator[None]:
+    """Put a path that the user knows in place of a name in some open folder."""
     try:
         yield
     except OSError as error:
-        raise MeaError(f"Can't change {path}: {error.strerror}. Nothing was changed; fix that and retry.") from error
+        if isinstance(error.filename, str) and os.path.isabs(error.filename):
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from error
 
 
 class _Transaction:
@@ -131,7 +134,7 @@ class _Transaction:
         for name, step in self._steps.items():
             if step.new:
                 spare, path = self._folders.spare(step.home, name), self._root / step.path
-                with _explained(path):
+                with _naming(path):
                     stage(self._store, step.new, step, spare, path if step.old else None)
                 if not step.new.is_folder and not step.new.is_link:
                     files.append(spare)
@@ -142,7 +145,7 @@ class _Transaction:
         displaced = []
         for name, step in self._steps.items():
             spare = self._folders.spare(step.home, name)
-            with _explained(self._root / step.path):
+            with _naming(self._root / step.path):
                 if self._swap(step, spare) and step.old:
                     displaced.append((step, spare, _version(spare)))
                     if look(spare) != step.old:
