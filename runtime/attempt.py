@@ -52,7 +52,8 @@ async def _execute(context: Context, contract: Contract, number: int) -> Failure
         result, execution = await context.submit(job, contract.locks)
     except WorkerLostError as error:
         return Failure(cause="lost", reason=f"its worker was lost: {error}")
-    context.record(Executed(tree=base, contract=contract.id, attempt=number, execution=execution))
+    captured = (view.tree, result.capture.tree) if result.capture else None
+    context.record(Executed(tree=base, contract=contract.id, attempt=number, execution=execution, captured=captured))
     if result.outcome is None:
         return Failure(cause="lost", reason=f"its sandbox failed: {result.fault}")
     if result.outcome.exit_code != 0:

@@ -124,6 +124,8 @@ class Executed(AttemptEvent, kw_only=True):
 
     role = "executor"
     execution: Execution
+    captured: tuple[str, str] | None = None
+    """What it was shown and what it left, so that a change that is refused can still be looked at."""
 
 
 class Observed(AttemptEvent, kw_only=True):

@@ -34,7 +34,7 @@ def fold(state: State | None, line: e.Line) -> State:
         case e.Executed():
             attempt = _current(state, event, "running").attempts[-1]
             _require(attempt.execution is None, "the attempt has already run")
-            attempt.execution = event.execution
+            attempt.execution, attempt.captured = event.execution, event.captured
         case e.Observed():
             _observe(state, event)
         case e.Evidence():

@@ -5,6 +5,7 @@ import contextlib
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..sandbox.backends import open_sandbox
@@ -68,9 +69,11 @@ class Session:
 
     def _open(self, plan: Plan, limit: int | None) -> Context:
         root, trees = str(self._root), self._trees
-        sandbox = self._sandbox()
+        with ThreadPoolExecutor(1) as meanwhile:
+            opening = meanwhile.submit(self._sandbox)
+            scan, items = survey(self._project, trees, plan, limit)
+        sandbox = opening.result()
         admit(plan, root, sandbox.name, sandbox.features)
-        scan, items = survey(self._project, trees, plan, limit)
         found = Survey(
             private=scan.private,
             built=sorted(scan.built),

@@ -80,20 +80,19 @@ class StatCache:
         stamps: dict[str, Stamp | None] = dict(files)
         for name, new in files.items():
             if old_stamps.get(name) != new:
-                entries[name], stamps[name] = self._read(folder + name)
+                entries[name], stamps[name] = self._read(folder + name, new)
         return stamps, subtrees, replace(self._trees, tree, entries)
 
-    def _read(self, path: str) -> tuple[Entry | None, Stamp | None]:
+    def _read(self, path: str, before: Stamp) -> tuple[Entry | None, Stamp | None]:
         """Store a file as it was at one moment. No entry if it is gone."""
         entry = None
-        for _ in range(_TRIES):
+        for tried in range(_TRIES):
             try:
-                before = os.lstat(path)
-                if not is_storable(before.st_mode):
+                if tried and not is_storable((before := stamp(os.lstat(path)))[0]):
                     return None, None
-                entry = self._trees.store.put_path(path, before)
-                if (now := stamp(os.lstat(path))) == stamp(before):
-                    return entry, None if is_racy(before.st_ctime_ns, self._started) else now
+                entry = self._trees.store.put_path(path, before[0], before[1])
+                if stamp(os.lstat(path)) == before:
+                    return entry, None if is_racy(before[3], self._started) else before
             except OSError as error:
                 if not isinstance(error, ResizedError) and error.errno not in _REPLACED:
                     raise

@@ -13,6 +13,7 @@ class Attempt(Data, kw_only=True):
     base: str
     began: float
     execution: Execution | None = None
+    captured: tuple[str, str] | None = None
     branch: str | None = None
     diff: str | None = None
     changed: list[str] = []

@@ -6,6 +6,7 @@ Large files are loose git objects, which stream in and out and which a snapshot'
 
 import contextlib
 import hashlib
+import itertools
 import os
 import sqlite3
 import stat
@@ -21,7 +22,8 @@ from .files import fsync, locked
 FORMAT = 1
 LARGE = 1 << 20
 """Files above this many bytes are never held whole in memory."""
-_PENDING_LIMIT = 16 << 20
+_PENDING_LIMIT = 4 << 20
+_QUERY_IDS = 64
 
 
 class StoreError(Exception):
@@ -77,7 +79,7 @@ class Store:
                     "CREATE TABLE IF NOT EXISTS objects (id TEXT PRIMARY KEY, data BLOB NOT NULL);"
                     f"PRAGMA user_version={FORMAT}"
                 )
-        self._db.execute("PRAGMA synchronous=NORMAL")
+        self._db.executescript("PRAGMA synchronous=NORMAL; PRAGMA wal_autocheckpoint=16000")
 
     def put(self, data: bytes, kind: bytes = b"blob") -> str:
         if kind == b"blob" and len(data) > LARGE:
@@ -94,20 +96,25 @@ class Store:
             if self._pending_bytes > _PENDING_LIMIT:
                 self.flush()
 
-    def put_path(self, path: str, st: os.stat_result) -> Entry:
-        """Add the regular file or link that `st` describes. A link is never followed."""
-        if stat.S_ISLNK(st.st_mode):
+    def put_path(self, path: str, mode: int, size: int) -> Entry:
+        """Add a regular file or a link, given what `lstat` said of it. A link is never followed."""
+        if stat.S_ISLNK(mode):
             return Entry(stat.S_IFLNK, self.put(os.fsencode(os.readlink(path))))
-        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", buffering=0) as file:
-            if st.st_size <= LARGE:
-                oid = self.put(file.readall())
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            if size > LARGE:
+                oid = self.put_large(size, iter(lambda: os.read(descriptor, LARGE), b""))
+            elif len(data := os.read(descriptor, size + 1)) == size:
+                oid = self.put(data)
             else:
-                oid = self.put_large(st.st_size, iter(lambda: file.read(LARGE), b""))
-        return Entry(file_mode(st.st_mode), oid)
+                raise ResizedError("the file changed while it was being read")
+        finally:
+            os.close(descriptor)
+        return Entry(file_mode(mode), oid)
 
     def put_large(self, size: int, chunks: Iterable[bytes]) -> str:
         """Add a file of `size` bytes. Raises `ResizedError` if the chunks add up to anything else."""
-        header = b"blob %d\0" % size
+        header, expected = b"blob %d\0" % size, size
         digest, deflate = hashlib.sha1(header), zlib.compressobj(0)
         with tempfile.NamedTemporaryFile(dir=self._large, prefix="tmp") as out:
             out.write(deflate.compress(header))
@@ -120,6 +127,10 @@ class Store:
             out.write(deflate.flush())
             out.flush()
             target = self._large / digest.hexdigest()
+            # A shorter one was cut short by a power cut.
+            with contextlib.suppress(FileNotFoundError):
+                if target.stat().st_size < expected:
+                    target.unlink()
             with contextlib.suppress(FileExistsError):
                 os.link(out.name, target)
         with self._lock:
@@ -133,6 +144,16 @@ class Store:
                 return data
             row = self._db.execute("SELECT data FROM objects WHERE id = ?", (oid,)).fetchone()
         return row[0] if row else None
+
+    def with_bytes(self, entries: Iterable[tuple[str, Entry]]) -> Iterator[tuple[str, Entry, bytes | None]]:
+        """Each named entry with what `small` gives for it, in far fewer queries."""
+        entries = iter(entries)
+        while batch := list(itertools.islice(entries, _QUERY_IDS)):
+            query = f"SELECT id, data FROM objects WHERE id IN ({','.join('?' * len(batch))})"
+            with self._lock:
+                found = dict(self._db.execute(query, [entry.id for _, entry in batch]))
+            for name, entry in batch:
+                yield name, entry, found.get(entry.id) or self.small(entry.id)
 
     def large_path(self, oid: str) -> Path:
         return self._large / oid

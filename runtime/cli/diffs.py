@@ -63,8 +63,9 @@ def _decoded(text: bytes) -> str:
 
 
 def _span(record: Record, number: int | None) -> tuple[str, str] | None:
-    """The trees before and after the last attempt that left a branch."""
-    return next(((one.base, one.branch) for one in reversed(attempts_of(record, number)) if one.branch), None)
+    """The trees before and after the last attempt whose change was captured."""
+    spans = ((one.base, one.branch) if one.branch else one.captured for one in reversed(attempts_of(record, number)))
+    return next(filter(None, spans), None)
 
 
 def _why_none(record: Record, number: int | None) -> str:

@@ -1,6 +1,7 @@
 """The one full checkout that all snapshots of a run differ from. It is kept, and moved by difference for the next."""
 
 import bisect
+import contextlib
 import fcntl
 import itertools
 import json
@@ -11,10 +12,11 @@ from typing import TextIO
 
 import psutil
 
+from .. import checkout
 from ..files import locked, remove
 from ..store import EMPTY, Entry
 from ..trees import Trees
-from . import checkout, gitfiles
+from . import gitfiles
 
 _PACK_BYTES = 64 << 20
 
@@ -55,11 +57,16 @@ class Base:
         # Without its state a base is rebuilt, so dying halfway is harmless.
         remove(self._folder if state["objects"] is None else self._folder / "state")
         os.makedirs(self.files, checkout.FOLDER_MODE, exist_ok=True)
+        with contextlib.ExitStack() as meanwhile:
+            if with_files and state["files"] == EMPTY:
+                lock = self._lock.fileno()
+                meanwhile.enter_context(checkout.filling(self._trees, self.files, self.tree, self.stamp, lock))
+            elif with_files:
+                checkout.move(self._trees, self.files, state["files"], self.tree, lambda _path, _entry: self.stamp)
+            if state["objects"] != self.tree:
+                state |= {"objects": self.tree, "index": self._write_objects()}
         if with_files:
-            checkout.move(self._trees, self.files, state["files"], self.tree, lambda _path, _entry: self.stamp)
             state["files"] = self.tree
-        if state["objects"] != self.tree:
-            state |= {"objects": self.tree, "index": self._write_objects()}
         (self._folder / "state.new").write_text(json.dumps(state))
         (self._folder / "state.new").replace(self._folder / "state")
 
@@ -70,8 +77,7 @@ class Base:
         (self.objects / "pack").mkdir(parents=True)
         batch = {tree: gitfiles.packed(b"tree", store.read(tree)) for tree in (self.tree, EMPTY)}
         paths, entries, held = [], [], 0
-        for path, entry in self._trees.walk(self.tree):
-            data = store.small(entry.id)
+        for path, entry, data in store.with_bytes(self._trees.walk(self.tree)):
             if data is None:
                 link_large(self._trees, self.objects, entry.id)
             elif entry.id not in batch:

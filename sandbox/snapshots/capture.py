@@ -43,7 +43,7 @@ def capture(trees: Trees, tree: str, folder: str, touched: Iterable[str], skip: 
             for name in sorted(known.keys() | set(os.listdir(full))):
                 compare(f"{path}/{name}", known.get(name))
             return
-        new = trees.store.put_path(full, st) if st else None
+        new = trees.store.put_path(full, st.st_mode, st.st_size) if st else None
         if new != old:
             edits[path] = new
             edits.update((inner, None) for inner, _ in trees.walk(old_tree or EMPTY, path + "/"))

@@ -7,11 +7,11 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from .. import checkout
 from ..files import remove
 from ..protocol import Bind, Mount
 from ..store import EMPTY
 from ..trees import Trees
-from . import checkout
 from .base import Base
 from .repository import Repository
 

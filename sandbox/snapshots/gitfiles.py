@@ -20,8 +20,15 @@ def _sealed(data: bytes) -> bytes:
     return data + hashlib.sha1(data).digest()
 
 
+def _stored(data: bytes) -> bytes:
+    """A zlib stream with no compression. For the usual small object, setting zlib up would be most of the cost."""
+    if len(data) > 0xFFFF:
+        return zlib.compress(data, 0)
+    return b"x\1\1%s%s%s" % (struct.pack("<HH", len(data), len(data) ^ 0xFFFF), data, zlib.adler32(data).to_bytes(4))
+
+
 def loose(kind: bytes, data: bytes) -> bytes:
-    return zlib.compress(b"%s %d\0%s" % (kind, len(data), data), 0)
+    return _stored(b"%s %d\0%s" % (kind, len(data), data))
 
 
 def commit(tree: str, time: int) -> bytes:
@@ -38,7 +45,7 @@ def packed(kind: bytes, data: bytes) -> bytes:
         header[-1] |= 128
         header.append(size & 127)
         size >>= 7
-    return bytes(header) + zlib.compress(data, 0)
+    return bytes(header) + _stored(data)
 
 
 def pack(objects: dict[str, bytes]) -> tuple[bytes, bytes]:

@@ -8,11 +8,11 @@ import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from .. import checkout
 from ..files import remove
 from ..protocol import Mount, Overlay
 from ..store import EMPTY
 from ..trees import Trees
-from . import checkout
 from .base import Base
 from .capture import open_up
 from .repository import Repository

@@ -1,15 +1,17 @@
 """The disposable `.git` of a snapshot: one commit that holds the snapshot, and nothing else."""
 
+import contextlib
 import os
 import shutil
 from collections import Counter
 from pathlib import Path
 
+from ..checkout import overwrite
+from ..files import remove
 from ..store import EMPTY, Entry, object_id
 from ..trees import Trees
 from . import gitfiles
 from .base import Base, link_large
-from .checkout import overwrite
 
 OBJECTS = "/mea/git"
 """Where a sandbox sees the objects. They are read-only there, since some are hard links into the store."""
@@ -50,6 +52,8 @@ class Repository:
         self._deleted = 0
         self._held: dict[str, str] = {}
         self._users: Counter[str] = Counter()
+        self._touched: dict[str, bytes] = {}
+        self._loose: set[str] = set()
         self._fanout: set[str] = set()
         shutil.copytree(base.objects, objects, copy_function=os.link)
 
@@ -66,7 +70,8 @@ class Repository:
         self._tree = tree
         commit = gitfiles.commit(tree, self._base.stamp)
         head = object_id(b"commit", commit)
-        self._hold(_COMMIT, head, b"commit", commit)
+        self._hold(_COMMIT, head, b"commit")
+        self._write_objects(commit)
         overwrite(f"{git}/refs/heads/main", head.encode() + b"\n")
         entries = [entry for _, entry in sorted(self._entries.items())]
         overwrite(f"{git}/index", gitfiles.index(entries, gitfiles.link(self._base.shared_index, self._deleted)))
@@ -94,29 +99,48 @@ class Repository:
             self._entries.pop(name, None)
             self._hold(path, None, b"blob")
 
-    def _hold(self, key: str, oid: str | None, kind: bytes, data: bytes | None = None) -> None:
-        """Keep `oid` for `key`. What no key needs is removed, so no other contract's branch stays readable."""
-        previous = self._held.pop(key, None)
+    def _hold(self, key: str, oid: str | None, kind: bytes) -> None:
+        """Keep `oid` for `key`, in place of what was kept for it."""
+        if previous := self._held.pop(key, None):
+            self._users[previous] -= 1
+            self._touched.setdefault(previous, kind)
         if oid:
             self._held[key] = oid
             self._users[oid] += 1
-            if self._users[oid] == 1:
-                self._write(oid, kind, data or self._trees.store.small(oid))
-        if previous:
-            self._users[previous] -= 1
-            if not self._users[previous]:
-                del self._users[previous]
-                if not os.path.exists(f"{self._base.objects}/{previous[:2]}/{previous[2:]}"):
-                    os.unlink(f"{self.objects}/{previous[:2]}/{previous[2:]}")
+            self._touched[oid] = kind
 
-    def _write(self, oid: str, kind: bytes, data: bytes | None) -> None:
-        if data is None:
-            link_large(self._trees, Path(self.objects), oid)
-            return
-        if oid[:2] not in self._fanout:
-            self._fanout.add(oid[:2])
-            os.makedirs(f"{self.objects}/{oid[:2]}", exist_ok=True)
-        overwrite(f"{self.objects}/{oid[:2]}/{oid[2:]}", gitfiles.loose(kind, data))
+    def _write_objects(self, commit: bytes) -> None:
+        """What nothing holds is removed, so no other contract's branch stays readable.
+
+        Its file is used again for a new object, since making and deleting files is most of the cost of a move.
+        """
+        touched, self._touched = self._touched, {}
+        spare = []
+        for oid in [oid for oid in touched if not self._users[oid]]:
+            del self._users[oid], touched[oid]
+            if oid in self._loose:
+                self._loose.remove(oid)
+                spare.append(self._path(oid))
+            elif not os.path.exists(f"{self._base.objects}/{oid[:2]}/{oid[2:]}"):
+                remove(self._path(oid))
+        for oid in touched.keys() - self._loose:
+            data = commit if touched[oid] == b"commit" else self._trees.store.small(oid)
+            if data is None:
+                link_large(self._trees, Path(self.objects), oid)
+                continue
+            if oid[:2] not in self._fanout:
+                self._fanout.add(oid[:2])
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(f"{self.objects}/{oid[:2]}")
+            if spare:
+                os.rename(spare.pop(), self._path(oid))
+            overwrite(self._path(oid), gitfiles.loose(touched[oid], data))
+            self._loose.add(oid)
+        for path in spare:
+            os.unlink(path)
+
+    def _path(self, oid: str) -> str:
+        return f"{self.objects}/{oid[:2]}/{oid[2:]}"
 
 
 def _tree_of(entry: Entry | None) -> str:

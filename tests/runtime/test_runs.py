@@ -268,3 +268,9 @@ def test_each_event_names_its_role_parent_and_tree(project):
     assert [line.role for line in lines[:6]] == ["user", "manager", "runtime", "executor", "runtime", "auditor"]
     for position, line in enumerate(lines[1:], 1):
         assert line.parent in {earlier.id for earlier in lines[:position]} and len(line.event.tree) == 40
+
+
+def test_a_large_project_is_checked_out_whole(project, snapshots):
+    project.write({f"d{n % 50}/e{n % 7}/f{n}": f"{n}\n" for n in range(2500)})
+    whole = 'test "$(cat d*/*/* | sort -u | wc -l)" = 2500 -a -z "$(git status --porcelain)" && git fsck'
+    assert project.run(contract("c", whole)).status == "completed"

@@ -71,7 +71,7 @@ def test_files_round_trip_under_the_id_that_git_gives(tmp_path, size):
     file.write_bytes(data)
     file.chmod(0o4750)
     store = Store(tmp_path / "store")
-    entry = store.put_path(str(file), file.lstat())
+    entry = store.put_path(str(file), file.lstat().st_mode, file.lstat().st_size)
     oid = subprocess.run(["git", "hash-object", "--stdin"], input=data, capture_output=True, cwd=tmp_path).stdout
     assert entry == Entry(stat.S_IFREG | 0o750, oid.decode().strip())
     assert store.put(data) == entry.id
