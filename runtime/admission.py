@@ -1,20 +1,26 @@
 """A plan that asks for what can't be given is refused before anything runs."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
+from ..sandbox.backends import open_sandbox
+from ..sandbox.protocol import Sandbox
 from .errors import MeaError
+from .events import Options
 from .home import home
 from .plan import Contract, Plan
 from .views import host_paths
 
 
-def admit(plan: Plan, project: str, sandbox: str, features: Iterable[str]) -> None:
-    offered = set(features)
+def choose_sandbox(plan: Plan, options: Options, project: str) -> Sandbox:
+    return open_sandbox(options.sandbox, home(), project)
+
+
+def admit(plan: Plan, options: Options, project: str, sandbox: Sandbox) -> None:
     for where, key, feature in _needs(plan):
-        if feature not in offered:
-            raise MeaError(f"{where} uses `{key}`, which the {sandbox} sandbox can't provide.")
+        if feature not in sandbox.features:
+            raise MeaError(f"{where} uses `{key}`, which the {sandbox.name} sandbox can't provide.")
     for contract in plan.contracts:
         _admit_mounts(contract, project)
 

@@ -12,6 +12,7 @@ from .events import Applied
 from .home import RunFolder
 from .merge import Conflict, merge
 from .project import Project
+from .survey import scan_for
 from .tasks import to_completion
 from .transaction import Clash, transact
 from .wording import some
@@ -40,7 +41,7 @@ async def apply(context: Context, auditor: Auditor, project: Project, folder: Ru
         context.record(Applied(tree=state.head, before=state.head))
         return
     async with project_lock(folder.project_state):
-        now = (await to_completion(lambda: project.scan(*rules.patterns()))).tree
+        now = (await to_completion(lambda: scan_for(project, rules.plan, rules.contracts.values()))).tree
         try:
             result = merge(context.trees, state.opened.tree, now, state.head)
         except Conflict as conflict:

@@ -2,9 +2,7 @@
 
 from collections.abc import Callable
 
-from ..adapters import shell
 from ..scheduler.placement import WorkerLostError
-from . import checks
 from .audit import Auditor
 from .blame import failure_of
 from .context import Context
@@ -13,8 +11,6 @@ from .mergequeue import MergeQueue
 from .plan import Contract
 from .retry import status_after
 from .views import WriteSetError
-from .wording import quoted
-from .worker import Job
 
 
 async def attempt(
@@ -46,8 +42,7 @@ async def _execute(context: Context, contract: Contract, number: int) -> Failure
     base, scope = context.state.head, context.rules.scopes[contract.id]
     context.record(Started(tree=base, contract=contract.id, attempt=number))
     view = context.views.for_executor(scope, base)
-    env = checks.EXECUTOR_ENV | contract.env
-    job = Job(shell.argv(contract.run), view, contract.timeout, env, scope.mounts)
+    job = context.jobs.for_executor(contract.run, contract, scope, view, {})
     try:
         result, execution = await context.submit(job, contract.locks)
     except WorkerLostError as error:
@@ -56,12 +51,9 @@ async def _execute(context: Context, contract: Contract, number: int) -> Failure
     context.record(Executed(tree=base, contract=contract.id, attempt=number, execution=execution, captured=captured))
     if result.outcome is None:
         return Failure(cause="lost", reason=f"its sandbox failed: {result.fault}")
-    if result.outcome.exit_code != 0:
-        hint = checks.hint(contract.run, result.outcome.output, context.state.opened.survey.hidden, read_only=False)
-        ending = checks.ending(result.outcome, contract.timeout)
-        return Failure(cause="executor", reason=f"{quoted(contract.run)} {ending}{hint}")
-    if result.capture is None:
-        return Failure(cause="executor", reason=f"its change could not be captured: {result.fault}")
+    if fault := context.jobs.executor_fault(contract.run, contract, result):
+        return Failure(cause="executor", reason=fault)
+    assert result.capture
     try:
         branch = context.views.branch(scope, base, view, result.capture)
     except WriteSetError as error:

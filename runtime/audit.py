@@ -6,16 +6,13 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from ..adapters import shell
 from ..sandbox.snapshots import View
 from ..scheduler.placement import WorkerLostError
-from . import checks
 from .checks import BoundCheck
 from .context import Context
-from .events import Evidence, Execution, Stage, Verdict
+from .events import Evidence, Execution, Stage
 from .tasks import gather
-from .wording import some
-from .worker import Job, Result
+from .worker import Result
 
 TRIES = 3
 """How often a check runs in all while it stays inconclusive."""
@@ -81,15 +78,15 @@ class Auditor:
     async def _run_once(self, bound: BoundCheck, tree: str, stage: Stage) -> Evidence:
         context, check, owner = self._context, bound.check, bound.owner
         view = self._view(bound, tree)
-        env = (checks.SCRATCH_ENV if check.scratch else checks.READ_ONLY_ENV) | (owner.env if owner else {})
-        job = Job(shell.argv(check.run), view, check.timeout, env, bound.scope.mounts, keep_new=False)
+        job = context.jobs.for_check(bound, view, {})
         began = time.time()
         try:
             result, execution = await context.submit(job, owner.locks if owner else ())
         except WorkerLostError as error:
             result = Result("", "", began, time.time(), fault=str(error))
             execution = Execution(node="", started=began, finished=result.finished, ending="lost")
-        verdict, detail = self._judge(bound, view, result)
+        tampered = context.views.tampered(view, result.capture) if result.capture else []
+        verdict, detail = context.jobs.judge(bound, result, tampered)
         return Evidence(
             tree=tree,
             check=bound.key,
@@ -101,16 +98,3 @@ class Auditor:
             environment=result.environment,
             execution=execution,
         )
-
-    def _judge(self, bound: BoundCheck, view: View, result: Result) -> tuple[Verdict, str]:
-        check, outcome = bound.check, result.outcome
-        if outcome is None or (check.scratch and result.capture is None):
-            return "inconclusive", f"could not run: {result.fault}"
-        if result.capture and (tampered := self._context.views.tampered(view, result.capture)):
-            return "fail", f"changed {some(tampered)} of the audited tree, an integrity violation"
-        verdict = checks.verdict(check.run, outcome)
-        if verdict == "pass":
-            return verdict, ""
-        hidden = self._context.state.opened.survey.hidden
-        hint = checks.hint(check.run, outcome.output, hidden, read_only=not check.scratch)
-        return verdict, checks.ending(outcome, check.timeout) + hint

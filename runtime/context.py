@@ -3,14 +3,15 @@
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from ..sandbox.trees import Trees
 from ..scheduler.placement import Placement
 from .checks import BoundCheck, bind
 from .events import Execution
+from .jobs import Jobs, execution_of
 from .ledger import Ledger
-from .plan import Contract, Guard
+from .plan import Contract, Plan
 from .state import State
 from .views import Scope, Views
 from .worker import Job, Result
@@ -19,12 +20,12 @@ from .worker import Job, Result
 class Rules:
     """The plan as the runtime uses it: contracts with their scopes, and checks by key."""
 
-    def __init__(self, views: Views, guards: Iterable[Guard]) -> None:
-        self.views = views
+    def __init__(self, views: Views, plan: Plan) -> None:
+        self.views, self.plan = views, plan
         self.contracts: dict[str, Contract] = {}
         self.scopes: dict[str, Scope] = {}
         self.checks_of: dict[str, list[BoundCheck]] = {}
-        bound = [(guard.when, bind(guard, None, Scope())) for guard in guards]
+        bound = [(guard.when, bind(guard, None, Scope())) for guard in plan.guards]
         self.guards = [check for when, check in bound if when == "always"]
         self.end_guards = [check for when, check in bound if when == "end"]
 
@@ -36,21 +37,14 @@ class Rules:
     def lasting(self, contracts: Iterable[str]) -> list[BoundCheck]:
         return [bound for name in contracts for bound in self.checks_of[name] if not bound.check.once]
 
-    def patterns(self) -> tuple[set[str], set[str]]:
-        return patterns(self.contracts.values())
-
-
-def patterns(contracts: Collection[Contract]) -> tuple[set[str], set[str]]:
-    """All that the contracts may write, and all that they read."""
-    writes = {pattern for contract in contracts for pattern in (*contract.writes, *contract.shared)}
-    return writes, {pattern for contract in contracts for pattern in contract.reads}
-
 
 class Context:
-    def __init__(self, ledger: Ledger, trees: Trees, rules: Rules, placement: Placement[Job, Result]) -> None:
+    def __init__(
+        self, ledger: Ledger, trees: Trees, rules: Rules, jobs: Jobs, placement: Placement[Job, Result]
+    ) -> None:
         self.ledger, self.trees, self.rules, self.views = ledger, trees, rules, rules.views
         self.record = ledger.record
-        self._placement = placement
+        self.jobs, self.placement = jobs, placement
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     @property
@@ -62,16 +56,8 @@ class Context:
         async with contextlib.AsyncExitStack() as held:
             for name in sorted(set(locks)):
                 await held.enter_async_context(self._locks[name])
-            result = await self._placement.submit(job)
-        outcome = result.outcome
-        return result, Execution(
-            node=result.node,
-            started=result.started,
-            finished=result.finished,
-            ending=outcome.ending if outcome else "fault",
-            exit_code=outcome.exit_code if outcome else None,
-            log=self.ledger.keep(outcome.output) if outcome else None,
-        )
+            result = await self.placement.submit(job)
+        return result, execution_of(result, self.ledger.keep)
 
     async def synced(self) -> None:
         await asyncio.wrap_future(self.ledger.synced())

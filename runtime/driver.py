@@ -12,12 +12,14 @@ from .gate import gate
 from .home import RunFolder
 from .project import Project
 from .state import OPEN
+from .views import Scope
 from .wording import count, tail
 
 
 async def drive(context: Context, project: Project, folder: RunFolder) -> tuple[RunStatus, str | None]:
     """Returns how the run ends, and why."""
     state, rules, auditor = context.state, context.rules, Auditor(context)
+    await context.jobs.prepare(context.placement, context.views.for_check(Scope(), state.head, scratch=False))
     if not state.landings and (guard := await _first_failing(context, auditor, rules.guards, "start")):
         evidence = state.evidence_for(guard.key, state.head)[-1]
         raise MeaError(

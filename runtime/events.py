@@ -67,6 +67,10 @@ class Execution(Data, kw_only=True):
     exit_code: int | None = None
     log: str | None = None
     """The digest of its output, which is kept beside the chain so that it can be erased."""
+    cpu_seconds: float | None = None
+    peak_memory: int | None = None
+    refused: list[str] = []
+    """Hosts that the gateway did not let it reach."""
 
 
 class Landing(Data, kw_only=True):

@@ -53,6 +53,7 @@ class Check(_Table):
     once: bool = False
     scratch: bool = False
     network: Hosts = ()
+    expires: Amount | None = None
 
 
 class Guard(Check):
@@ -109,8 +110,15 @@ class Contract(_Table):
     secrets: VariableNames = ()
     network: Hosts = ()
     idempotent: bool = False
+    effect: Literal["reversible", "compensable", "irreversible"] | None = None
+    compensate: Command | None = None
     image: Name | None = None
     hermetic: bool = False
+
+    @property
+    def acts_outside(self) -> bool:
+        """Whether running it may change something that is not in the project."""
+        return bool(self.compensate or self.effect == "irreversible" or (self.run and self.network))
 
     @property
     def tries(self) -> int:

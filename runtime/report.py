@@ -15,29 +15,35 @@ class _Model(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
-class EvidenceReport(_Model):
+class _Ran(_Model):
+    """One command in one sandbox. Times are Unix seconds."""
+
+    node: str | None = None
+    started: float
+    finished: float | None = None
+    ending: str | None = None
+    exit_code: int | None = None
+    log: str | None = None
+    cpu_seconds: float | None = None
+    peak_memory: int | None = None
+    refused: list[str] = []
+    """Hosts that it was not allowed to reach."""
+
+
+class EvidenceReport(_Ran):
     command: str
     verdict: Verdict
     detail: str
     stage: Stage
     tree: str
     environment: str
-    node: str
-    started: float
-    finished: float
-    exit_code: int | None
-    log: str | None
 
 
-class AttemptReport(_Model):
+class AttemptReport(_Ran):
+    """What it has of `_Ran` is about the Executor."""
+
     number: int
-    node: str | None
-    started: float
-    finished: float | None
-    """With `started`, it bounds the Executor."""
     landed: float | None
-    exit_code: int | None
-    log: str | None
     base: str
     branch: str | None
     changed: list[str]
@@ -155,9 +161,8 @@ def attempt_evidence(state: State, record: Record, attempt: Attempt) -> list[Evi
 
 
 def _attempt(state: State, record: Record, attempt: Attempt) -> dict:
-    unfinished = {"node": None, "started": attempt.began, "finished": None, "exit_code": None, "log": None}
     return {
-        **(_execution(attempt.execution) if attempt.execution else unfinished),
+        **(_execution(attempt.execution) if attempt.execution else {"started": attempt.began}),
         "number": attempt.number,
         "landed": attempt.landed,
         "base": attempt.base,

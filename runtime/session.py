@@ -8,24 +8,23 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ..sandbox.backends import open_sandbox
 from ..sandbox.protocol import Sandbox, SandboxError
 from ..sandbox.store import Store, StoreError
 from ..sandbox.trees import Trees
-from ..scheduler.paths import PathSet
 from ..scheduler.placement import Embedded, Placement
-from .admission import admit
-from .context import Context, Rules, patterns
+from .admission import admit, choose_sandbox
+from .context import Context, Rules
 from .driver import drive
 from .errors import MeaError
-from .events import Ended, Line, Opened, Options, Planned, RunStatus, Survey, Terms
-from .expand import Item, expand
+from .events import Ended, Line, Opened, Options, Planned, RunStatus, Terms
+from .expand import Item
 from .home import RunFolder, home, make_project_state
+from .jobs import Jobs
 from .ledger import Ledger
 from .plan import Plan
-from .project import Project, Scan
-from .selection import files
+from .project import Project
 from .state import State
+from .survey import for_ledger, survey
 from .tasks import to_completion
 from .views import Views
 from .worker import Job, Result, Site, Worker
@@ -70,22 +69,16 @@ class Session:
     def _open(self, plan: Plan, limit: int | None) -> Context:
         root, trees = str(self._root), self._trees
         with ThreadPoolExecutor(1) as meanwhile:
-            opening = meanwhile.submit(self._sandbox)
+            opening = meanwhile.submit(self._sandbox, plan)
             scan, items = survey(self._project, trees, plan, limit)
         sandbox = opening.result()
-        admit(plan, root, sandbox.name, sandbox.features)
-        found = Survey(
-            private=scan.private,
-            built=sorted(scan.built),
-            outputs=list(scan.outputs),
-            dependencies=list(scan.dependencies),
-            hidden=list(scan.hidden[:2000]),
-            rules=scan.rules.to_json(),
-        )
-        rules = Rules(Views(trees, root, scan.tree, found, plan.protect), plan.guards)
+        admit(plan, self._options, root, sandbox)
+        found = for_ledger(scan)
+        rules = Rules(Views(trees, root, scan.tree, found, plan), plan)
+        jobs = Jobs(plan, self._options, root, scan.tree, found)
         for item in items:
             rules.add(item.contract)
-        placement = self._placement(sandbox, scan.tree, found, rules)
+        placement = self._placement(sandbox, jobs.site)
         ledger = self._ledger(RunFolder.create(self._home))
         ledger.record(
             Opened(
@@ -103,18 +96,15 @@ class Session:
         )
         ledger.record(Planned(tree=scan.tree, contracts=terms_for(items, rules)))
         self.state = ledger.state
-        return Context(ledger, trees, rules, placement)
+        return Context(ledger, trees, rules, jobs, placement)
 
-    def _sandbox(self) -> Sandbox:
-        sandbox = open_sandbox(self._options.sandbox, home(), str(self._root))
+    def _sandbox(self, plan: Plan) -> Sandbox:
+        sandbox = choose_sandbox(plan, self._options, str(self._root))
         self._resources.callback(sandbox.close)
         return sandbox
 
-    def _placement(self, sandbox: Sandbox, base: str, found: Survey, rules: Rules) -> Placement[Job, Result]:
+    def _placement(self, sandbox: Sandbox, site: Site) -> Placement[Job, Result]:
         options = self._options
-        site = Site(
-            str(self._root), base, rules.views.rules, PathSet(found.outputs), options.sandbox, options.snapshots
-        )
         if options.ray:
             from .cluster import connect
 
@@ -153,27 +143,6 @@ class Session:
             await end("failed", str(error).partition("\n")[0])
             raise
         await end(*ending)
-
-
-def survey(project: Project, trees: Trees, plan: Plan, limit: int | None) -> tuple[Scan, list[Item]]:
-    """Import the project and expand the plan over it.
-
-    Each needs the other: the contracts name the ignored paths to import, and `each` matches what was imported.
-    """
-    globs = {contract.each for contract in plan.contracts if isinstance(contract.each, str)}
-    writes, reads = patterns([contract for contract in plan.contracts if contract.each is None])
-    scan = project.scan(writes, reads | globs)
-
-    def matches(paths: PathSet) -> list[str]:
-        found = [path for path in files(trees, scan.tree, paths) if path not in scan.built]
-        if any(map(scan.rules.names_outright, paths.patterns)):
-            found.extend(files(trees, scan.private, paths))
-        return found
-
-    items = expand(plan, matches, limit)
-    if any(item.group for item in items):
-        scan = project.scan(*patterns([item.contract for item in items]))
-    return scan, items
 
 
 def terms_for(items: Sequence[Item], rules: Rules) -> list[Terms]:

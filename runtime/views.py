@@ -4,7 +4,7 @@ import functools
 import hashlib
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..sandbox.snapshots import Capture, View
@@ -13,7 +13,7 @@ from ..sandbox.trees import FOLDER, Change, ShapeError, Trees
 from ..scheduler.paths import PathSet
 from .events import Survey
 from .ignore import IgnoreRules, is_cache
-from .plan import Contract
+from .plan import Contract, Plan
 from .selection import select
 from .wording import some
 
@@ -47,10 +47,10 @@ class Branch:
 
 
 class Views:
-    def __init__(self, trees: Trees, project: str, start: str, survey: Survey, protect: Sequence[str]) -> None:
+    def __init__(self, trees: Trees, project: str, start: str, survey: Survey, plan: Plan) -> None:
         self.rules = IgnoreRules.from_json(survey.rules)
         self._trees, self._project, self._start, self._private = trees, project, start, survey.private
-        self._built, self._protect = frozenset(survey.built), PathSet(protect)
+        self._built, self._protect = frozenset(survey.built), PathSet(plan.protect)
         self._dependencies = {path: os.path.realpath(f"{project}/{path}") for path in survey.dependencies}
         self._visible = functools.lru_cache(1024)(self._visible_tree)
 

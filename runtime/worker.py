@@ -13,6 +13,9 @@ from ..sandbox.trees import Trees
 from ..scheduler.paths import PathSet
 from .ignore import IgnoreRules, is_cache
 
+GRACE = 3
+"""Seconds that a cancelled command has to end by itself."""
+
 
 @dataclass(frozen=True, slots=True)
 class Site:
@@ -59,7 +62,7 @@ class Worker:
         overlay = "overlay" in sandbox.features and site.snapshots != "copy"
         if site.snapshots == "overlay" and not overlay:
             raise SandboxError(f"Overlay snapshots don't work in {state}. Use `--snapshots copy`, or move MEA_HOME.")
-        self.stop = Stop()
+        self.stop = Stop(GRACE)
         self._site, self._sandbox, self._node = site, sandbox, node
         self._snapshots = Snapshots(trees, state / "snapshots", site.project, site.base, overlay=overlay)
 

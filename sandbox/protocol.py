@@ -1,7 +1,7 @@
 """What every sandbox back end offers. A failed command is a result; a sandbox that could not run it is an exception."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -40,8 +40,22 @@ Mount = Bind | Overlay
 
 
 @dataclass(frozen=True, slots=True)
+class Limits:
+    """What one launch may use. None stands for the default, which follows the size of the machine."""
+
+    memory: int | None = None
+    """Bytes, with what it keeps in its private folders."""
+    processes: int | None = None
+    disk: int | None = None
+    """Bytes that it may add to its writable mounts."""
+    output: int | None = None
+    """Bytes that it may print, kept or not."""
+    cpus: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Launch:
-    """One command in one fresh sandbox, with a private HOME and /tmp, no network and no standard input."""
+    """One command in one fresh sandbox, with a private HOME and /tmp, and no network but its own loopback."""
 
     argv: tuple[str, ...]
     cwd: str
@@ -53,9 +67,25 @@ class Launch:
     timeout: float
     env: Mapping[str, str] = field(default_factory=dict)
     """Set on top of the back end's own small environment."""
+    limits: Limits = Limits()
+    image: str | None = None
+    """Needs the feature `image`."""
+    ports: Mapping[int, str] = field(default_factory=dict)
+    """Ports on 127.0.0.1 inside, open before the command starts, each leading to a Unix socket in the state folder."""
+    gpus: tuple[str, ...] = ()
+    """The numbers of the GPUs to show."""
+    stdin: int | None = None
+    """The read end of a pipe, which stays the caller's to close. Without one, standard input is empty."""
+    stdout: int | None = None
+    """The write end of a pipe, likewise. With one, `Outcome.output` holds only standard error."""
+    on_output: Callable[[bytes], None] | None = None
+    """Called with each piece of what goes into `Outcome.output`, as it comes."""
+    terminal: bool = False
+    """Connect the command to this process's own standard streams, through a new terminal if they are one."""
 
 
-Ending = Literal["exited", "timeout", "cancelled"]
+Ending = Literal["exited", "timeout", "cancelled", "memory", "processes", "disk", "output"]
+"""The last four name the limit that the launch was ended for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,12 +97,20 @@ class Outcome:
     """Set when the command exited; 128 + n for signal n, 127 if it was not found, 126 if it could not be run."""
     output: bytes
     """Standard output and error as they interleaved, cut in the middle to `OUTPUT_LIMIT`."""
+    cpu_seconds: float | None = field(default=None, compare=False)
+    peak_memory: int | None = field(default=None, compare=False)
+    limit: int | None = field(default=None, compare=False)
+    """The value of the limit that `ending` names."""
 
 
 class Stop:
-    """A one-way switch that ends every launch that watches it. Its descriptor turns readable, for `poll`."""
+    """A one-way switch that ends every launch that watches it. Its descriptor turns readable, for `poll`.
 
-    def __init__(self) -> None:
+    The launch's processes get SIGTERM, and whatever is left after `grace` seconds is killed.
+    """
+
+    def __init__(self, grace: float = 0) -> None:
+        self.grace = grace
         self._read, self._write = os.pipe()
         self.is_set = False
 

@@ -36,7 +36,8 @@ def plan(
     from ..outline import outline
     from ..planfile import load_plan
     from ..project import Project
-    from ..session import plain_errors, survey
+    from ..session import plain_errors
+    from ..survey import survey
 
     loaded, root = load_plan(plan_path(plan, project)), project_root(project)
     state = make_project_state(root)

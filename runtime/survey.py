@@ -1,0 +1,55 @@
+"""Importing a project for a plan."""
+
+from collections.abc import Collection
+
+from ..sandbox.trees import Trees
+from ..scheduler.paths import PathSet
+from .events import Survey
+from .expand import Item, expand
+from .plan import Contract, Plan
+from .project import Project, Scan
+from .selection import files
+
+HIDDEN_LIMIT = 2000
+
+
+def survey(project: Project, trees: Trees, plan: Plan, limit: int | None) -> tuple[Scan, list[Item]]:
+    """Import the project and expand the plan over it.
+
+    Each needs the other: the contracts name the ignored paths to import, and `each` matches what was imported.
+    """
+    globs = {contract.each for contract in plan.contracts if isinstance(contract.each, str)}
+    writes, reads = _patterns([contract for contract in plan.contracts if contract.each is None])
+    scan = project.scan(writes, reads | globs)
+
+    def matches(paths: PathSet) -> list[str]:
+        found = [path for path in files(trees, scan.tree, paths) if path not in scan.built]
+        if any(map(scan.rules.names_outright, paths.patterns)):
+            found.extend(files(trees, scan.private, paths))
+        return found
+
+    items = expand(plan, matches, limit)
+    if any(item.group for item in items):
+        scan = scan_for(project, plan, [item.contract for item in items])
+    return scan, items
+
+
+def scan_for(project: Project, plan: Plan, contracts: Collection[Contract]) -> Scan:
+    return project.scan(*_patterns(contracts))
+
+
+def _patterns(contracts: Collection[Contract]) -> tuple[set[str], set[str]]:
+    """All that the contracts may write, and all that they read."""
+    writes = {pattern for contract in contracts for pattern in (*contract.writes, *contract.shared)}
+    return writes, {pattern for contract in contracts for pattern in contract.reads}
+
+
+def for_ledger(scan: Scan) -> Survey:
+    return Survey(
+        private=scan.private,
+        built=sorted(scan.built),
+        outputs=list(scan.outputs),
+        dependencies=list(scan.dependencies),
+        hidden=list(scan.hidden[:HIDDEN_LIMIT]),
+        rules=scan.rules.to_json(),
+    )
