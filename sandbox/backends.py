@@ -4,6 +4,7 @@ import os
 import shutil
 import stat
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 
 from .bwrap import Bubblewrap
@@ -15,7 +16,9 @@ CHOICES = ("auto", "bwrap")
 _PROBE_TIMEOUT = 60
 
 
-def open_sandbox(choice: str, state: Path, project: str) -> Sandbox:
+def open_sandbox(
+    choice: str, state: Path, project: str, *, image: str | None = None, needs: Collection[str] = ()
+) -> Sandbox:
     """A back end that has just run a command. It may be opened in one thread, and used and closed in others."""
     if choice not in CHOICES:
         raise SandboxError(f"There is no sandbox named {choice!r}. Choose one of: {', '.join(CHOICES)}.")
