@@ -1,20 +1,17 @@
 """The bubblewrap back end: the driver's side of the launcher."""
 
 import contextlib
-import marshal
 import os
 import resource
-import select
 import socket
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
+from .conversation import Conversation, receive, send
 from .layout import HOSTNAME, Layout, refuse_links
-from .output import Output
-from .protocol import Ending, Launch, Outcome, SandboxError, Stop
+from .protocol import Launch, Outcome, SandboxError, Stop
 
 _OPEN_FILES = 16384
 _START = "import sys; sys.path.append(sys.argv.pop()); from sandbox.launcher import main; main()"
@@ -25,25 +22,6 @@ def _pair() -> tuple[socket.socket, socket.socket]:
     ours.setblocking(True)
     theirs.setblocking(True)
     return ours, theirs
-
-
-def _send(channel: socket.socket, value: object, *handles: int) -> None:
-    """A message has a size limit and a file has none, so the value goes in a file."""
-    file = os.memfd_create("mea")
-    try:
-        os.pwrite(file, marshal.dumps(value), 0)  # pyright: ignore[reportArgumentType]
-        socket.send_fds(channel, [b"."], [file, *handles], socket.MSG_NOSIGNAL)
-    finally:
-        os.close(file)
-
-
-def _reply(channel: socket.socket) -> int | None:
-    if not (message := channel.recv(65536)):
-        raise SandboxError("The process that starts sandboxes has ended.")
-    code, fault = marshal.loads(message)
-    if fault:
-        raise SandboxError(f"The sandbox could not start: {fault}")
-    return code
 
 
 class _Launcher:
@@ -67,11 +45,11 @@ class _Launcher:
     def prepare(self, layout: Layout) -> None:
         try:
             with contextlib.suppress(ConnectionError):
-                _send(self.control, layout.root)
+                send(self.control, layout.root)
             try:
-                _reply(self.control)
+                receive(self.control)
             except ConnectionResetError:  # It gave up before reading; the reason is still waiting.
-                _reply(self.control)
+                receive(self.control)
         except BaseException:
             self.close()
             raise
@@ -100,7 +78,7 @@ class Bubblewrap:
     def __init__(self, program: str, state: Path, project: str, *, staged: bool = True) -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
-        self.features: frozenset[str] = frozenset()
+        self.features: frozenset[str] = frozenset({"ports"})
         self.program, self.staged = program, staged
         self._lock = threading.Lock()
         self._closed = False
@@ -116,20 +94,20 @@ class Bubblewrap:
         try:
             launcher, lane = self._lane()
             try:
-                ending, code, output = _converse(lane, request, launch.timeout, stop)
+                outcome = Conversation(lane, launch, stop).hold(request)
             except BaseException:
                 lane.close()
                 raise
         except OSError as error:
             raise SandboxError(f"The sandbox could not run the command: {error}") from error
         with self._lock:
-            if self._closed or ending != "exited":
+            if self._closed or outcome.ending != "exited":
                 lane.close()
-                return Outcome("cancelled" if ending == "exited" else ending, None, output)
+                return Outcome("cancelled", None, outcome.output) if outcome.ending == "exited" else outcome
             launcher.idle.append(lane)
-        return Outcome("exited", _not_started(output) if code is None else code, output)
+        return outcome
 
-    def _request(self, launch: Launch) -> object:
+    def _request(self, launch: Launch) -> dict[str, object]:
         steps, new_root = self._layout.steps(launch)
         if not self.staged:
             refuse_links(steps)
@@ -139,7 +117,15 @@ class Bubblewrap:
         # A NUL would end one option and start another.
         if any("\0" in word for word in (*options, *launch.argv)):
             raise SandboxError("A command, its folder and its variables cannot hold a NUL character.")
-        return list(launch.argv), options, steps, new_root
+        if len(launch.ports) > 200 or not all(0 < port < 65536 for port in launch.ports):
+            raise SandboxError("A sandbox can have up to 200 ports, each from 1 to 65535.")
+        return {
+            "argv": list(launch.argv),
+            "options": options,
+            "steps": steps,
+            "new_root": new_root,
+            "ports": list(launch.ports),
+        }
 
     def _lane(self) -> tuple[_Launcher, socket.socket]:
         with self._lock:
@@ -156,58 +142,3 @@ class Bubblewrap:
         with self._lock:
             self._closed = True
             self._launcher.close()
-
-
-def _converse(
-    lane: socket.socket, request: object, timeout: float, stop: Stop | None
-) -> tuple[Ending, int | None, bytes]:
-    pipe, pipe_end = os.pipe()
-    try:
-        try:
-            _send(lane, request, pipe_end)
-        finally:
-            os.close(pipe_end)
-        output = Output()
-        try:
-            ending = _watch(lane.fileno(), pipe, output, timeout, stop)
-        except BaseException:
-            lane.shutdown(socket.SHUT_WR)
-            lane.recv(1)  # The caller's clean-up must not race with a live sandbox.
-            raise
-        if ending != "exited":
-            lane.shutdown(socket.SHUT_WR)
-        code = _reply(lane)
-        os.set_blocking(pipe, False)
-        with contextlib.suppress(BlockingIOError):
-            while chunk := os.read(pipe, 65536):
-                output.add(chunk)
-        return ending, code, bytes(output)
-    finally:
-        os.close(pipe)
-
-
-def _watch(lane: int, pipe: int, output: Output, timeout: float, stop: Stop | None) -> Ending:
-    """Collect output until the launcher replies, or it is time to end the launch."""
-    deadline = time.monotonic() + timeout
-    poll = select.poll()
-    for source in (lane, pipe, stop) if stop else (lane, pipe):
-        poll.register(source, select.POLLIN)
-    while (left := deadline - time.monotonic()) > 0:
-        ready = dict(poll.poll(min(left, 3600) * 1000))
-        if lane in ready:
-            return "exited"
-        if stop and stop.fileno() in ready:
-            return "cancelled"
-        if pipe in ready:
-            if chunk := os.read(pipe, 65536):
-                output.add(chunk)
-            else:
-                poll.unregister(pipe)
-    return "timeout"
-
-
-def _not_started(output: bytes) -> int:
-    """Bubblewrap reports an exit code only for a command that it started. Give a shell's code, or raise its fault."""
-    if output.startswith(b"bwrap: execvp "):
-        return 127 if output.endswith(b"No such file or directory\n") else 126
-    raise SandboxError(f"The sandbox failed: {output[-2000:].decode(errors='replace').strip() or 'bwrap was killed'}")

@@ -1,5 +1,6 @@
 """The Linux calls that the launcher needs and `os` lacks. Like the launcher, it imports little, to start fast."""
 
+import _socket
 import ctypes
 import os
 
@@ -29,6 +30,11 @@ def unshare(flags: int) -> None:
 
 def enter(namespace: int) -> None:
     _checked(_libc.setns(namespace, 0), "setns")
+
+
+def send(channel: _socket.socket, message: bytes, handles: list[int]) -> None:
+    rights = bytes((ctypes.c_int * len(handles))(*handles))
+    channel.sendmsg([message], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, rights)])
 
 
 def die_with_parent() -> None:

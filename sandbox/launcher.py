@@ -21,9 +21,8 @@ import sys
 import time
 
 from . import kernel, stage
+from .listeners import open_ports
 from .stage import STAGE, Handles, Step
-
-Reply = tuple[int | None, str | None]
 
 _CONTROL = 0
 _RESERVED = 16
@@ -40,13 +39,13 @@ _PROC = ["--proc", "/proc", "--remount-ro", "/proc"]
 def _receive(channel: _socket.socket) -> list[int]:
     """The descriptors of the next message; none once the driver has gone."""
     try:
-        _, extras, _, _ = channel.recvmsg(1, _socket.CMSG_SPACE(8), _socket.MSG_CMSG_CLOEXEC)
+        _, extras, _, _ = channel.recvmsg(1, _socket.CMSG_SPACE(16), _socket.MSG_CMSG_CLOEXEC)
     except ConnectionError:
         return []
     return [handle for _, _, data in extras for handle in memoryview(data).cast("i")]
 
 
-def _send(channel: _socket.socket, reply: Reply) -> None:
+def _send(channel: _socket.socket, reply: tuple[object, ...]) -> None:
     try:  # noqa: SIM105
         channel.send(marshal.dumps(reply))
     except ConnectionError:
@@ -79,9 +78,9 @@ def _field(status: bytes, name: bytes) -> int | None:
     return int(rest.split()[0].rstrip(b",")) if found else None
 
 
-def _supervise(bwrap: int, status_pipe: int, lane: int) -> int | None:
+def _supervise(bwrap: int, status_pipe: int, lane: int, status: bytes) -> int | None:
     """Wait until the sandbox is dead, and kill it if the driver asks or goes. Returns the command's exit code."""
-    status, init, doomed = b"", None, False
+    init, doomed = _field(status, b"child-pid"), False
     poll = select.poll()
     poll.register(status_pipe, select.POLLIN)
     poll.register(lane, select.POLLIN)
@@ -137,50 +136,65 @@ class _Launcher:
 
     def serve(self, lane: _socket.socket) -> None:
         try:
-            while len(received := _receive(lane)) == 2:
-                request, output = received
-                self.busy.add(output)
-                try:
-                    reply = self.launch(lane.fileno(), output, *marshal.loads(stage.read(request))), None
-                except (OSError, ValueError) as error:
-                    reply = None, str(error)[:4096]
-                self.busy.remove(output)
-                os.close(output)
+            while received := _receive(lane):
+                self.busy.add(lane.fileno())
+                with Handles(received[1:]) as streams:
+                    try:
+                        reply = "done", self.launch(lane, streams, marshal.loads(stage.read(received[0])))
+                    except (OSError, ValueError) as error:
+                        reply = "fault", str(error)[:4096]
+                self.busy.remove(lane.fileno())
                 _send(lane, reply)
         finally:
             lane.close()
 
-    def launch(
-        self, lane: int, output: int, argv: list[str], options: list[str], steps: list[Step], new_root: bool
-    ) -> int | None:
+    def launch(self, lane: _socket.socket, streams: list[int], request: dict) -> int | None:
+        steps, new_root = request["steps"], request["new_root"]
         if not self.staged:
-            return self.run(lane, output, argv, options, self.root + steps)
+            return self.run(lane, streams, request, self.root + steps)
         # With a mount namespace for each launch, no sandbox that starts meanwhile copies or pins this one's overlays.
         kernel.unshare(kernel.NEW_MOUNTS)
         try:
             stage.build(self.root + steps if new_root else steps, new_root=new_root)
-            return self.run(lane, output, argv, options, [])
+            return self.run(lane, streams, request, [])
         finally:
             kernel.enter(self.namespace)
             stage.tidy(steps)
 
-    def run(self, lane: int, output: int, argv: list[str], options: list[str], steps: list[Step]) -> int | None:
+    def run(self, lane: _socket.socket, streams: list[int], request: dict, steps: list[Step]) -> int | None:
         with Handles() as kept:
             with Handles() as given:
                 status, status_end = os.pipe()
                 kept.keep(status)
-                passed = [self.nothing, output, output, given.keep(status_end)]
+                passed = [(*streams, self.nothing)[2], *streams[:2], given.keep(status_end)]
                 mounts = stage.as_arguments(steps, given, passed) if steps else ["--dev-bind", STAGE, "/"]
+                words = [*_ISOLATION, "--json-status-fd", "3", *mounts, *_PROC, *request["options"]]
+                go = -1
+                if request["ports"]:
+                    wait, go = os.pipe()
+                    kept.extend((wait, go))
+                    words += ["--block-fd", str(len(passed))]
+                    passed.append(wait)
                 # Options travel in a file: they hold the command's environment, which is for no one else to see.
-                words = [*_ISOLATION, "--json-status-fd", "3", *mounts, *_PROC, *options, ""]
-                passed.append(given.holding(os.fsencode("\0".join(words))))
+                passed.append(given.holding(os.fsencode("\0".join([*words, ""]))))
                 bwrap = os.posix_spawn(
                     self.program,
-                    ["bwrap", "--args", str(len(passed) - 1), "--", *argv],
+                    ["bwrap", "--args", str(len(passed) - 1), "--", *request["argv"]],
                     {},
                     file_actions=[(os.POSIX_SPAWN_DUP2, handle, number) for number, handle in enumerate(passed)],
                 )
-            return _supervise(bwrap, status, lane)
+            heard, fault = b"", None
+            if request["ports"] and (init := _field(heard := os.read(status, 4096), b"child-pid")):
+                try:
+                    open_ports(init, request["ports"], lane)
+                    os.write(go, b".")
+                except OSError as error:
+                    fault = error
+                    _kill(init)
+            code = _supervise(bwrap, status, lane.fileno(), heard)
+            if fault:
+                raise fault
+            return code
 
 
 def main() -> None:
@@ -200,9 +214,9 @@ def main() -> None:
             return
         launcher = _Launcher(program, marshal.loads(stage.read(first[0])), staged)
     except OSError as error:
-        _send(control, (None, str(error)))
+        _send(control, ("fault", str(error)))
         return
-    _send(control, (0, None))
+    _send(control, ("ready",))
     while received := _receive(control):
         _thread.start_new_thread(launcher.serve, (_socket.socket(fileno=received[0]),))
     while launcher.busy:
