@@ -3,26 +3,97 @@
 import os
 import shutil
 import stat
+import sys
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from .bwrap import Bubblewrap
 from .files import remove
 from .protocol import Launch, Overlay, Sandbox, SandboxError
 from .toolchain import inside
 
-CHOICES = ("auto", "bwrap")
+if TYPE_CHECKING:
+    from .bwrap import Bubblewrap
+
+CHOICES = ("auto", "bwrap", "docker", "docker:RUNTIME")
 _PROBE_TIMEOUT = 60
 
 
 def open_sandbox(
     choice: str, state: Path, project: str, *, image: str | None = None, needs: Collection[str] = ()
 ) -> Sandbox:
-    """A back end that has just run a command. It may be opened in one thread, and used and closed in others."""
-    if choice not in CHOICES:
+    """A back end that has just run a command. It may be opened in one thread, and used and closed in others.
+
+    `image` is for every launch that names none, and `needs` holds the features that launches will use.
+    """
+    kind, colon, runtime = choice.partition(":")
+    if kind not in CHOICES or (colon and not (kind == "docker" and runtime)):
         raise SandboxError(f"There is no sandbox named {choice!r}. Choose one of: {', '.join(CHOICES)}.")
     state.mkdir(mode=0o700, parents=True, exist_ok=True)
+    some_images = "image" in needs
+    if kind == "docker":
+        return _open_docker(state, project, image, runtime or None, prove=bool(image) or not some_images)
+    if kind == "bwrap":
+        if image or some_images:
+            raise SandboxError("An `image` needs Docker, and bubblewrap was chosen. Use `--sandbox auto` or `docker`.")
+        return _open_bwrap(state, project)
+    if image or some_images:
+        return _open_for_images(state, project, image)
+    try:
+        return _open_bwrap(state, project)
+    except SandboxError as first:
+        try:
+            sandbox = _open_docker(state, project, None, None, prove=True)
+        except SandboxError as second:
+            raise SandboxError(
+                f"{first}\n\nDocker would serve instead, but it does not work either.\n{second}"
+            ) from None
+        if sys.platform == "linux":
+            print("mea: bubblewrap does not work here, so Docker is used. `mea doctor` says why.", file=sys.stderr)
+        return sandbox
+
+
+def reclaim(state: Path) -> int:
+    """Remove the containers and volumes of dead processes that used `state`, and count those processes."""
+    if not (state / "docker").is_dir():
+        return 0
+    from .docker import owner
+
+    return owner.reclaim(state)
+
+
+def _open_for_images(state: Path, project: str, image: str | None) -> Sandbox:
+    try:
+        docker = _open_docker(state, project, image, None, prove=bool(image))
+    except SandboxError as error:
+        raise SandboxError(f"An `image` needs Docker.\n{error}") from error
+    if image:
+        return docker
+    from .mixed import Mixed
+
+    try:
+        return Mixed(_open_bwrap(state, project), docker)
+    except SandboxError:
+        return docker  # It can show the host's toolchain too.
+
+
+def _open_docker(state: Path, project: str, image: str | None, runtime: str | None, *, prove: bool) -> Sandbox:
+    from .docker.backend import Docker
+
+    sandbox = Docker(state, project, image=image, runtime=runtime)
+    try:
+        if prove:
+            sandbox.prove()
+    except BaseException:
+        sandbox.close()
+        raise
+    return sandbox
+
+
+def _open_bwrap(state: Path, project: str) -> Sandbox:
+    if sys.platform != "linux":
+        raise SandboxError("mea runs every command in a sandbox, and bubblewrap works only on Linux.")
     program = _find_bwrap(state, project)
     try:
         return open_bubblewrap(program, state, project, staged=True)
@@ -47,7 +118,9 @@ def _find_bwrap(state: Path, project: str) -> str:
     return provide(state)
 
 
-def open_bubblewrap(program: str, state: Path, project: str, *, staged: bool) -> Bubblewrap:
+def open_bubblewrap(program: str, state: Path, project: str, *, staged: bool) -> "Bubblewrap":
+    from .bwrap import Bubblewrap
+
     sandbox = Bubblewrap(program, state, project, staged=staged)
     try:
         if staged and _overlay_works(sandbox, state):

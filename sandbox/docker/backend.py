@@ -1,0 +1,215 @@
+"""The Docker back end: a new container for each launch, so that nothing can carry from one to the next."""
+
+import contextlib
+import hashlib
+import itertools
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from docker.errors import APIError, NotFound
+
+from ..limits import resolve
+from ..protocol import Bind, Launch, Outcome, SandboxError, Stop
+from . import engine, pull
+from .config import Daemon
+from .container import HANDS_PATH, Container
+from .ferry import Ferry
+from .gauge import Gauge
+from .hands import HANDS
+from .mounts import Shown, checked, for_docker, over
+from .owner import Owner, reclaim, sweep
+from .script import Script
+
+if TYPE_CHECKING:
+    from .host import Host
+
+BASE_IMAGE = "mea-base"
+PUBLIC_IMAGE = "python:3.13"
+"""With no image named and the host's toolchain out of the daemon's reach, the first if it is built, else the second."""
+
+Image = dict[str, Any]
+
+
+class Docker:
+    def __init__(self, state: Path, project: str, *, image: str | None = None, runtime: str | None = None) -> None:
+        where = engine.address()
+        self._api = engine.connect(where)
+        with engine.translated("describe itself"):
+            self.daemon = Daemon(info := self._api.info(), runtime)
+        if info["OSType"] != "linux":
+            raise SandboxError("This Docker daemon runs Windows containers. Switch it to Linux containers.")
+        if runtime and runtime not in info["Runtimes"]:
+            raise SandboxError(
+                f"The Docker daemon has no runtime named {runtime!r}, only {', '.join(sorted(info['Runtimes']))}. "
+                "Add it to `runtimes` in the daemon's daemon.json."
+            )
+        self.name = f"docker:{runtime}" if runtime else "docker"
+        self._hands = HANDS.get(info["Architecture"])
+        self.features = frozenset({"image", "memory"} if self.daemon.cgroups or self._is_watched else {"image"})
+        self.features |= {"ports"} if self._hands else set()
+        self.features |= {"cgroups"} if self.daemon.cgroups else set()
+        self.fingerprint = self._digest(image)
+        self.sees_files: bool | None = None
+        """Whether the daemon can mount the state folder. It is found out with the first image."""
+        self._state, self._project, self._default = os.path.abspath(state), os.path.abspath(project), image
+        self._images: dict[str | None, Image] = {}
+        self._host: Host | None = None
+        self._numbers = itertools.count()
+        self._lock, self._idle = threading.RLock(), threading.Condition()
+        self._running = 0
+        self._doubtful: set[str] = set()
+        self._closing = Stop()
+        self._janitor = ThreadPoolExecutor(2, "mea-docker")
+        reclaim(state, where)
+        self._owner = Owner(Path(os.path.realpath(state)), where)
+
+    @property
+    def _is_watched(self) -> bool:
+        return not self.daemon.cgroups and self.daemon.is_this_machine
+
+    def _digest(self, *parts: object) -> str:
+        return hashlib.sha256(repr((self.name, self.daemon.info["Architecture"], parts)).encode()).hexdigest()[:16]
+
+    def prove(self) -> None:
+        """Run a command in the default environment."""
+        outcome = self.run(Launch(("/bin/sh", "-c", ":"), "/", (), engine.PATIENCE))
+        if outcome.exit_code != 0:
+            raise SandboxError(f"A trial command failed: {outcome.output.decode(errors='replace') or outcome.ending}")
+        self.fingerprint = self._digest(self._images[self._default]["Id"], self._host and self._host.fingerprint)
+
+    def prepare(self, name: str | None, stop: Stop | None = None) -> Image | None:
+        """Pull an image if it is missing, and keep to that version from now on. None if `stop` cut that short."""
+        if name not in self._images:
+            with self._lock:
+                if name not in self._images:
+                    if not (image := self._default_image() if name is None else pull.obtain(self._api, name, stop)):
+                        return None
+                    self._look(image)
+                    self._images[name] = image
+        return self._images[name]
+
+    def _default_image(self) -> Image | None:
+        if self.daemon.is_this_machine:
+            from .host import Host
+
+            host = Host(self._state, self._project)
+            if (image := host.image(self._api)) and self._look(image):
+                self._host = host
+                return image
+        name = BASE_IMAGE if pull.find(self._api, BASE_IMAGE) else PUBLIC_IMAGE
+        pull.say(f"the Docker daemon can't see this machine's tools, so commands run in {name}. --image names another.")
+        return pull.obtain(self._api, name)
+
+    def _look(self, image: Image) -> bool:
+        """The owner's folder has a new name, so a daemon that finds it sees this very folder."""
+        if self.sees_files is None:
+            mount = for_docker(Bind(str(self._owner.folder), "/mea"))
+            config = {"Image": image["Id"], "Entrypoint": ["none"], "HostConfig": {"Mounts": [mount]}}
+            with engine.translated("look for the state folder"):
+                try:
+                    self._remove(self._create(config, self._new_name()))
+                    self.sees_files = True
+                except APIError as error:
+                    if error.status_code != 400 and "denied" not in str(error):
+                        raise
+                    self.sees_files = False
+        return self.sees_files
+
+    @cached_property
+    def _kit(self) -> dict[str, str]:
+        """The files that every container gets, by target."""
+        files = {f"/etc/{name}": text.encode() for name, text in self.daemon.etc().items()}
+        files |= {HANDS_PATH: self._hands.program()} if self._hands else {}
+        paths = {target: self._owner.folder / os.path.basename(target) for target in files}
+        for target, path in paths.items():
+            path.write_bytes(files[target])
+            path.chmod(0o555 if target == HANDS_PATH else 0o444)
+        return {target: str(path) for target, path in paths.items()}
+
+    def run(self, launch: Launch, stop: Stop | None = None) -> Outcome:
+        with self._idle:
+            if self._closing.is_set:
+                raise SandboxError("The sandbox is closed.")
+            self._running += 1
+        try:
+            image = None if stop and stop.is_set else self.prepare(launch.image or self._default, stop)
+            if not image:
+                return Outcome("cancelled", None, b"")
+            launch = replace(launch, limits=resolve(launch.limits, self._state))
+            return self._run(launch, image, [*filter(None, [stop]), self._closing])
+        finally:
+            with self._idle:
+                self._running -= 1
+                self._idle.notify_all()
+
+    def _setting(self, launch: Launch) -> tuple[list[Shown], Script]:
+        if len(launch.ports) > 200 or not all(0 < port < 65536 for port in launch.ports):
+            raise SandboxError("A sandbox can have up to 200 ports, each from 1 to 65535.")
+        own = checked(launch.mounts, self._state, self._project)
+        with self._idle:
+            kit = [Bind(path, target) for target, path in self._kit.items() if launch.ports or target != HANDS_PATH]
+        env = {**self.daemon.environment(), **launch.env}
+        if not self._host or launch.image:
+            return over(kit, own), Script(launch, env, self._project)
+        shown = over(over(self._host.mounts(launch), kit), own)
+        return shown, Script(launch, {**self._host.environment(launch), **env}, None)
+
+    def _run(self, launch: Launch, image: Image, stops: list[Stop]) -> Outcome:
+        shown, script = self._setting(launch)
+        # Until it is known what became of a container, another might do the same work twice.
+        for doubtful in list(self._doubtful):
+            self._remove(doubtful)
+        name, tty = self._new_name(), launch.terminal and os.isatty(0) and os.isatty(1)
+        ferry = None if self.sees_files else Ferry(self._api, f"{name}-files", self._owner.labels, self._owner.folder)
+        gauge = Gauge(self._api, name, launch.limits, watchdog=self._is_watched)
+        try:
+            with engine.translated("run a container"):
+                mounts = ferry.load(shown, image["Id"], self.daemon.user) if ferry else list(map(for_docker, shown))
+                self._create(self.daemon.request(launch, image, mounts, script.text if tty else None), name)
+                outcome = Container(self._api, name, launch, script, gauge, self._hands, tty).run(stops)
+            if ferry and outcome.ending in ("exited", "timeout") and not ferry.unload(launch.limits.disk or 0):
+                outcome = replace(outcome, ending="disk", exit_code=None, limit=launch.limits.disk)
+        except BaseException as error:
+            self._doubtful.add(name)
+            if not isinstance(error, engine.StalledError):
+                with contextlib.suppress(SandboxError):  # The caller's clean-up must not race with a live container.
+                    self._remove(name, ferry)
+            raise
+        self._janitor.submit(self._remove, name, ferry)
+        return outcome
+
+    def _new_name(self) -> str:
+        return f"mea-{self._owner.name}-{next(self._numbers)}"
+
+    def _create(self, config: dict[str, Any], name: str) -> str:
+        self._api.create_container_from_config({**config, "Labels": self._owner.labels}, name)
+        return name
+
+    def _remove(self, name: str, ferry: Ferry | None = None) -> None:
+        with engine.translated("remove a container"), contextlib.suppress(NotFound):
+            self._api.remove_container(name, v=True, force=True)
+        self._doubtful.discard(name)
+        if ferry:
+            ferry.discard()
+
+    def close(self) -> None:
+        """Launches that are still running end as cancelled. What a stalled daemon keeps is left to the owner's heir."""
+        with self._idle:
+            if self._closing.is_set:
+                return
+            self._closing.set()
+            self._idle.wait_for(lambda: not self._running)
+        self._janitor.shutdown(cancel_futures=True)
+        tidy = False
+        if not self._doubtful:
+            with contextlib.suppress(SandboxError):
+                sweep(self._api, self._owner.name)
+                tidy = True
+        self._owner.close(tidy=tidy)
+        self._closing.close()
+        self._api.close()

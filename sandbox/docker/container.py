@@ -1,0 +1,149 @@
+"""One launch in one container that has been created: from its start until all its processes are dead."""
+
+import contextlib
+import os
+import select
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from docker import APIClient
+from docker.errors import APIError
+
+from ..limits import DiskWatch
+from ..protocol import Ending, Launch, Outcome, SandboxError, Stop
+from .gauge import Gauge
+from .hands import Hands
+from .pumps import Pumps
+from .script import Script
+from .stream import Stream
+
+HANDS_PATH = "/mea/hands"
+_TICK = 0.25
+
+
+@dataclass
+class Container:
+    api: APIClient
+    name: str
+    launch: Launch
+    """With its limits resolved."""
+    script: Script
+    gauge: Gauge
+    hands: Hands | None
+    tty: bool
+
+    def run(self, stops: Sequence[Stop]) -> Outcome:
+        limits = self.launch.limits
+        disk = DiskWatch(self.launch.mounts, limits.disk or 0)
+        with contextlib.ExitStack() as stack:
+            attached = self.api.attach_socket(self.name, {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1})
+            stream = stack.enter_context(contextlib.closing(Stream(attached, framed=not self.tty)))
+            self.api.start(self.name)
+            if self.launch.ports:
+                stack.enter_context(self._ports())
+            if self.tty:
+                self._resize()
+                stack.enter_context(_raw_terminal())
+            pumps = stack.enter_context(contextlib.closing(Pumps(stream, self.script, self.launch, limits.output or 0)))
+            ending = self._watch(pumps, disk, stops)
+            if ending != "exited":
+                self._kill()
+                if ending != "output":  # What it printed last is still on its way.
+                    _readable([pumps.done], 1)
+                stream.shutdown(socket.SHUT_RDWR)
+            code = self.api.wait(self.name, timeout=self.api.timeout)["StatusCode"]
+        if pumps.error:
+            raise pumps.error
+        if ending == "exited":
+            ending = self._verdict(disk)
+        limit = getattr(limits, ending, None)
+        used = (self.gauge.cpu_seconds, self.gauge.peak_memory)
+        return Outcome(ending, code if ending == "exited" else None, bytes(pumps.output), *used, limit)
+
+    def _watch(self, pumps: Pumps, disk: DiskWatch, stops: Sequence[Stop]) -> Ending:
+        deadline = time.monotonic() + self.launch.timeout
+        while True:
+            _readable([pumps.done, *stops], min(_TICK, deadline - time.monotonic()))
+            if pumps.printed > (self.launch.limits.output or 0):
+                return "output"
+            if pumps.error:
+                return "cancelled"
+            if pumps.done.is_set:
+                return "exited"
+            if stop := next((stop for stop in stops if stop.is_set), None):
+                self._ask_to_end(pumps, stop.grace)
+                return "cancelled"
+            self.gauge.sample()
+            if self.gauge.met:
+                return self.gauge.met
+            if disk.exceeded():
+                return "disk"
+            if time.monotonic() >= deadline:
+                return "timeout"
+            if self.tty:
+                self._resize()
+
+    def _verdict(self, disk: DiskWatch) -> Ending:
+        """A kill for memory can exit 0, so the counters decide."""
+        if counters := self.script.counters():
+            self.gauge.read(counters)
+        else:
+            self.gauge.sample()
+        if not self.script.started and not self.gauge.met:
+            fault = self.script.parts[0].decode(errors="replace").strip() or "it ended before the command began"
+            hint = " mea needs /bin/sh in the image." if "exec /bin/sh" in fault else ""
+            raise SandboxError(f"The container could not start: {fault}.{hint}")
+        return self.gauge.met or ("disk" if disk.exceeded(final=True) else "exited")
+
+    def _ask_to_end(self, pumps: Pumps, grace: float) -> None:
+        if grace:
+            with contextlib.suppress(APIError):  # `docker kill` would reach only the first process.
+                self.api.exec_start(self.api.exec_create(self.name, ["/bin/sh", "-c", "kill -TERM -1"]), detach=True)
+            _readable([pumps.done], grace)
+
+    def _kill(self) -> None:
+        with contextlib.suppress(APIError):  # It may have just ended. The wait that follows is the proof.
+            self.api.kill(self.name)
+
+    @contextlib.contextmanager
+    def _ports(self) -> Iterator[None]:
+        from .ports import Ports
+
+        if not self.hands:
+            raise SandboxError("Network access from Docker needs a daemon on x86-64 or ARM64.")
+        program = self.api.exec_create(self.name, [HANDS_PATH], stdin=True, stderr=False)
+        with contextlib.closing(Stream(self.api.exec_start(program, socket=True))) as stream:
+            ports = Ports(stream, self.hands, self.launch.ports)
+            try:
+                yield
+            finally:
+                stream.shutdown(socket.SHUT_RDWR)
+                ports.thread.join(5)
+
+    def _resize(self) -> None:
+        with contextlib.suppress(OSError):
+            columns, lines = os.get_terminal_size(0)
+            self.api.resize(self.name, lines, columns)
+
+
+def _readable(switches: Sequence[Stop], seconds: float) -> None:
+    poll = select.poll()
+    for switch in switches:
+        poll.register(switch, select.POLLIN)
+    poll.poll(max(0, seconds) * 1000)
+
+
+@contextlib.contextmanager
+def _raw_terminal() -> Iterator[None]:
+    import termios
+    import tty
+
+    saved = termios.tcgetattr(0)
+    tty.setraw(0, termios.TCSANOW)
+    try:
+        yield
+    finally:
+        # Unread input goes too: it may be the terminal's answer to a query that the command printed.
+        termios.tcsetattr(0, termios.TCSAFLUSH, saved)

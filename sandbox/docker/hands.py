@@ -1,0 +1,59 @@
+"""A program of some hundred bytes that makes the system calls it is sent, so that mea can act in any image.
+
+An image may hold no Python or socat, and the user no compiler. The program reads a request from standard input (a
+call's number, five arguments, and bytes for its buffer), makes the call and writes the result, until its input ends.
+It has the rights of the command beside it and no more. Its assembly source is in tests/sandbox/docker.
+"""
+
+import struct
+from dataclasses import dataclass
+
+_LOADED = 0x400000
+_REQUEST = struct.Struct("<7q")
+BUFFER = 0x410000 + _REQUEST.size
+"""The address at which a request's bytes arrive."""
+BUFFER_SIZE = 256 * 1024
+_CALLS = ("read", "write", "close", "socket", "bind", "listen", "accept4", "sendto", "shutdown", "ppoll")
+
+
+@dataclass(frozen=True)
+class Hands:
+    machine: int
+    numbers: tuple[int, ...]
+    """Those of `_CALLS`."""
+    code: str
+
+    def program(self) -> bytes:
+        """A static ELF file: one segment for itself, and one for the request."""
+        code, headers = bytes.fromhex(self.code), 64 + 2 * 56
+        size = headers + len(code)
+        fields = (b"\x7fELF\2\1\1", 2, self.machine, 1, _LOADED + headers, 64, 0, 0, 64, 56, 2, 0, 0, 0)
+        request = BUFFER - _REQUEST.size
+        return (
+            struct.pack("<16sHHIQQQIHHHHHH", *fields)
+            + struct.pack("<II6Q", 1, 5, 0, _LOADED, _LOADED, size, size, 0x10000)
+            + struct.pack("<II6Q", 1, 6, 0, request, request, size, _REQUEST.size + BUFFER_SIZE, 0x10000)
+            + code
+        )
+
+    def request(self, call: str, *arguments: int, data: bytes = b"") -> bytes:
+        return _REQUEST.pack(self.numbers[_CALLS.index(call)], *(*arguments, 0, 0, 0, 0, 0)[:5], len(data)) + data
+
+
+HANDS = {
+    "x86_64": Hands(
+        62,
+        (0, 1, 3, 41, 49, 50, 288, 44, 48, 271),
+        "bb000041004889deba38000000e84c000000488b5330e843000000488b03488b7b08488b7310488b53184c8b53204c8b43280f05"
+        "488903b801000000bf010000004889deba080000000f05ebb831c031ff0f054885c07e0c4801c64829c24885d275eac3b83c0000"
+        "000f05",
+    ),
+    "aarch64": Hands(
+        183,
+        (63, 64, 57, 198, 200, 201, 242, 206, 210, 73),
+        "3308a0d2e10313aa020780d215000094621a40f913000094680240a9610a41a9631242a9010000d4600200f9080880d2200080d2"
+        "e10313aa020180d2010000d4f1ffff17e80780d2000080d2010000d41f0000f1ad0000542100008b420000cb22ffffb5c0035fd6"
+        "a80b80d2010000d4",
+    ),
+}
+"""By the architecture that the daemon reports."""
