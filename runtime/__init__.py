@@ -8,14 +8,32 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .api import run, run_async
+    from .control import answer, apply, cancel, resume, undo
     from .errors import MeaError
     from .plan import Check, Contract, Guard, Plan, Setup
     from .planfile import load_plan
     from .report import Report
 
-__all__ = ["Check", "Contract", "Guard", "MeaError", "Plan", "Report", "Setup", "load_plan", "run", "run_async"]
+__all__ = [
+    "Check",
+    "Contract",
+    "Guard",
+    "MeaError",
+    "Plan",
+    "Report",
+    "Setup",
+    "answer",
+    "apply",
+    "cancel",
+    "load_plan",
+    "resume",
+    "run",
+    "run_async",
+    "undo",
+]
 
 _MODULES = {"run": "api", "run_async": "api", "MeaError": "errors", "load_plan": "planfile", "Report": "report"}
+_MODULES |= dict.fromkeys(("answer", "apply", "cancel", "resume", "undo"), "control")
 
 
 def __getattr__(name: str) -> Any:

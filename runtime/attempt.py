@@ -2,67 +2,108 @@
 
 from collections.abc import Callable
 
+from ..sandbox.snapshots import View
 from ..scheduler.placement import WorkerLostError
 from .audit import Auditor
 from .blame import failure_of
 from .context import Context
-from .events import Executed, Failed, Failure, Observed, Started
+from .effects import approval_for, inquire
+from .events import Executed, Failed, Failure, Observed, Skipped, Started
 from .mergequeue import MergeQueue
 from .plan import Contract
-from .retry import status_after
+from .retry import is_unrepeatable, status_after
+from .state import Attempt
 from .views import WriteSetError
+from .worker import Result
 
 
 async def attempt(
     context: Context, auditor: Auditor, queue: MergeQueue, contract: Contract, free_place: Callable[[], None]
-) -> None:
+) -> bool:
     """Take a contract that holds its paths as far as one attempt goes, and record how that ended.
 
     `free_place` is called as the branch enters the merge queue, where it no longer counts among the running jobs.
+    Returns False if the contract can't begin until a person answers.
     """
     record = context.state.contracts[contract.id]
-    failure = None
-    if record.status != "observed":
-        failure = await _execute(context, contract, len(record.attempts) + 1)
-    branch = record.attempts[-1].branch or record.attempts[-1].base
-    failure = failure or await _audit(context, auditor, contract, branch)
+    # After a resume, a branch that was captured goes straight on to its audit.
+    if record.status != "observed" and not _begin(context, contract):
+        return record.status == "cancelled"
+    current = record.attempts[-1]
+    failure = None if current.branch else await _execute(context, contract, current)
+    branch = current.branch or current.base
+    failure = failure or await (inquire if current.inquiry else _audit)(context, auditor, contract, branch)
     if not failure:
         free_place()
         failure = await queue.land(contract.id)
     if failure:
-        status = status_after(contract, record.attempts, failure)
+        status = status_after(contract, record, failure)
         context.record(
-            Failed(tree=branch, contract=contract.id, attempt=len(record.attempts), failure=failure, status=status)
+            Failed(tree=branch, contract=contract.id, attempt=current.number, failure=failure, status=status)
         )
+    return True
 
 
-async def _execute(context: Context, contract: Contract, number: int) -> Failure | None:
-    """Run the Executor on a snapshot of the head, and record its change as a branch."""
+def _begin(context: Context, contract: Contract) -> bool:
+    """Start an attempt on the head, unless it lacks an approval."""
+    record, head = context.state.contracts[contract.id], context.state.head
+    about = {"tree": head, "contract": contract.id, "attempt": len(record.attempts) + 1}
+    if is_unrepeatable(contract) and record.standing_effect():
+        with context.ledger.together():
+            context.record(Started(inquiry=True, **about))
+            context.record(Observed(diff="", **about))
+        return True
+    approval = None
+    if contract.effect == "irreversible":
+        question = approval_for(context, contract)
+        if not question.answer:
+            return False
+        if not question.answer.approved:
+            context.record(Skipped(tree=head, status="cancelled", reasons={contract.id: "its approval was refused"}))
+            return False
+        approval = question.asked.question
+    context.record(Started(approval=approval, **about))
+    return True
+
+
+async def _execute(context: Context, contract: Contract, current: Attempt) -> Failure | None:
+    """Run the Executor on a snapshot, and record its change as a branch."""
     assert contract.run
-    base, scope = context.state.head, context.rules.scopes[contract.id]
-    context.record(Started(tree=base, contract=contract.id, attempt=number))
-    view = context.views.for_executor(scope, base)
-    job = context.jobs.for_executor(contract.run, contract, scope, view, {})
+    scope = context.rules.scopes[contract.id]
+    view = context.views.for_executor(scope, current.base)
+    job = context.jobs.for_executor(contract.run, contract, scope, view, context.rules.identity(contract.id))
+    if contract.acts_outside:
+        await context.synced()  # No effect may exist that a resume would not know to look for.
     try:
         result, execution = await context.submit(job, contract.locks)
     except WorkerLostError as error:
         return Failure(cause="lost", reason=f"its worker was lost: {error}")
     captured = (view.tree, result.capture.tree) if result.capture else None
-    context.record(Executed(tree=base, contract=contract.id, attempt=number, execution=execution, captured=captured))
+    with context.ledger.together():
+        context.record(
+            Executed(
+                tree=current.base, contract=contract.id, attempt=current.number, execution=execution, captured=captured
+            )
+        )
+        return _observe(context, contract, current, view, result)
+
+
+def _observe(context: Context, contract: Contract, current: Attempt, view: View, result: Result) -> Failure | None:
+    assert contract.run
     if result.outcome is None:
         return Failure(cause="lost", reason=f"its sandbox failed: {result.fault}")
     if fault := context.jobs.executor_fault(contract.run, contract, result):
         return Failure(cause="executor", reason=fault)
     assert result.capture
     try:
-        branch = context.views.branch(scope, base, view, result.capture)
+        branch = context.views.branch(context.rules.scopes[contract.id], current.base, view, result.capture)
     except WriteSetError as error:
         return Failure(cause="write_set", reason=str(error))
     context.record(
         Observed(
             tree=branch.tree,
             contract=contract.id,
-            attempt=number,
+            attempt=current.number,
             changed=branch.changed,
             dropped=branch.dropped,
             diff=branch.diff,

@@ -10,7 +10,7 @@ from ..sandbox.snapshots import View
 from ..scheduler.placement import WorkerLostError
 from .checks import BoundCheck
 from .context import Context
-from .events import Evidence, Execution, Stage
+from .events import Evidence, Execution, Expired, Stage
 from .tasks import gather
 from .worker import Result
 
@@ -23,8 +23,9 @@ class Auditor:
         self._context = context
         self._running: dict[tuple[str, str], asyncio.Lock] = {}
         self._hermetic: dict[tuple[str, str], Evidence] = {}
+        self._failures: dict[tuple[str, str], Evidence] = {}
         # An audit runs in its contract's own place among the jobs. The other stages share this many more.
-        self._places = asyncio.Semaphore(context.state.opened.options.jobs)
+        self._places = asyncio.Semaphore(context.state.options.jobs)
 
     async def prove(self, check: BoundCheck, tree: str, stage: Stage) -> Evidence:
         """Evidence for a check on a tree: what the ledger has, or else new."""
@@ -42,15 +43,22 @@ class Auditor:
             distinct.setdefault(check.key, check)
         state = self._context.state
         unproved = [check for check in distinct.values() if not state.holds(check.key, tree)]
-        await gather((self.prove(check, tree, stage) for check in unproved), limit=state.opened.options.jobs)
+        await gather((self.prove(check, tree, stage) for check in unproved), limit=state.options.jobs)
         return [check for check in unproved if not state.holds(check.key, tree)]
 
+    def expire(self) -> None:
+        """Stop counting the passes whose time is up, so that their checks run again."""
+        if lapsed := self._context.state.lapsed(now := time.time()):
+            pairs = [(evidence.check, evidence.tree) for evidence in lapsed]
+            self._context.record(Expired(tree=self._context.state.head, evidence=pairs, at=now))
+            for pair in pairs:
+                self._failures.pop(pair, None)
+
     def _known(self, check: BoundCheck, tree: str, stage: Stage) -> Evidence | None:
-        known = self._context.state.evidence_for(check.key, tree)
-        if passed := next((evidence for evidence in known if evidence.verdict == "pass"), None):
+        if passed := self._context.state.proof(check.key, tree):
             return passed
-        if known and stage != "audit":
-            return known[-1]
+        if stage != "audit" and (failed := self._failures.get((check.key, tree))):
+            return failed
         if check.scope.hermetic and (same := self._hermetic.get((check.key, self._view(check, tree).tree))):
             carried = replace(same, tree=tree, stage=stage, detail=f"unchanged since tree {same.tree[:10]}")
             self._context.record(carried)
@@ -69,7 +77,9 @@ class Auditor:
                 async with self._places:
                     evidence = await self._run_once(check, tree, stage)
             self._context.record(evidence)
-            if evidence.verdict == "pass" and check.scope.hermetic:
+            if evidence.verdict != "pass":
+                self._failures[check.key, tree] = evidence
+            elif check.scope.hermetic and not check.check.expires:
                 self._hermetic[check.key, evidence.view] = evidence
             if evidence.verdict != "inconclusive" or not remaining:
                 return evidence
@@ -97,4 +107,5 @@ class Auditor:
             view=view.tree,
             environment=result.environment,
             execution=execution,
+            expires=check.expires and time.time() + check.expires,
         )

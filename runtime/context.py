@@ -2,26 +2,31 @@
 
 import asyncio
 import contextlib
+import os
+import shutil
 from collections import defaultdict
 from collections.abc import Iterable
 
 from ..sandbox.trees import Trees
 from ..scheduler.placement import Placement
 from .checks import BoundCheck, bind
+from .errors import MeaError
 from .events import Execution
 from .jobs import Jobs, execution_of
-from .ledger import Ledger
+from .ledger import Ledger, digest
 from .plan import Contract, Plan
 from .state import State
 from .views import Scope, Views
 from .worker import Job, Result
 
+_LEAST_ROOM = 1 << 20
+
 
 class Rules:
     """The plan as the runtime uses it: contracts with their scopes, and checks by key."""
 
-    def __init__(self, views: Views, plan: Plan) -> None:
-        self.views, self.plan = views, plan
+    def __init__(self, views: Views, plan: Plan, run_id: str) -> None:
+        self.views, self.plan, self._run_id = views, plan, run_id
         self.contracts: dict[str, Contract] = {}
         self.scopes: dict[str, Scope] = {}
         self.checks_of: dict[str, list[BoundCheck]] = {}
@@ -31,8 +36,15 @@ class Rules:
 
     def add(self, contract: Contract) -> None:
         scope = self.views.scope(contract)
+        if contract.acts_outside:
+            # So its checks get the key as well, to ask the other side about it.
+            contract = contract.model_copy(update={"env": contract.env | self.identity(contract.id)})
         self.contracts[contract.id], self.scopes[contract.id] = contract, scope
         self.checks_of[contract.id] = [bind(check, contract, scope) for check in contract.checks]
+
+    def identity(self, contract: str) -> dict[str, str]:
+        """Variables that are the same for every attempt of a contract, in every session of the run."""
+        return {"MEA_IDEMPOTENCY_KEY": digest(os.fsencode(f"{self._run_id}\0{contract}"))}
 
     def lasting(self, contracts: Iterable[str]) -> list[BoundCheck]:
         return [bound for name in contracts for bound in self.checks_of[name] if not bound.check.once]
@@ -45,6 +57,8 @@ class Context:
         self.ledger, self.trees, self.rules, self.views = ledger, trees, rules, rules.views
         self.record = ledger.record
         self.jobs, self.placement = jobs, placement
+        self.changed = asyncio.Event()
+        """Set when there may be something new to start."""
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     @property
@@ -57,7 +71,14 @@ class Context:
             for name in sorted(set(locks)):
                 await held.enter_async_context(self._locks[name])
             result = await self.placement.submit(job)
+        if result.fault or (result.outcome and result.outcome.exit_code):
+            self._require_room()
         return result, execution_of(result, self.ledger.keep)
+
+    def _require_room(self) -> None:
+        """A full disk would fail contract after contract, through no fault of theirs."""
+        if shutil.disk_usage(folder := self.ledger.path.parent).free < _LEAST_ROOM:
+            raise MeaError(f"The disk of {folder} is full. Make room, perhaps with `mea gc`, then `mea resume`.")
 
     async def synced(self) -> None:
         await asyncio.wrap_future(self.ledger.synced())

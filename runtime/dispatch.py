@@ -1,6 +1,5 @@
 """Starts each contract as soon as its paths and a place are free, until none is left."""
 
-import asyncio
 from collections import defaultdict
 
 from ..scheduler.queue import ReadyQueue
@@ -27,18 +26,23 @@ class Dispatcher:
         )
         self._taken: set[str] = set()
         self._in_places: set[str] = set()
-        self._changed = asyncio.Event()
+        self._parked: set[str] = set()
+        self._changed = context.changed
         self._first_failures: defaultdict[str, list[str | None]] = defaultdict(list)
 
     async def run(self) -> None:
+        """Returns early if all that is left waits for a person."""
         self._block_orphans()
         async with task_group() as tasks:
             merging = tasks.create_task(self._merges.serve())
             while not self._queue.done:
-                while len(self._in_places) < self._context.state.opened.options.jobs and (name := self._queue.take()):
+                self._unpark()
+                while len(self._in_places) < self._context.state.options.jobs and (name := self._queue.take()):
                     self._taken.add(name)
                     self._in_places.add(name)
                     tasks.create_task(self._carry(name))
+                if not self._taken:
+                    break
                 await self._changed.wait()
                 self._changed.clear()
             merging.cancel()
@@ -48,16 +52,28 @@ class Dispatcher:
             self._in_places.discard(name)
             self._changed.set()
 
-        await attempt(self._context, self._auditor, self._merges, self._context.rules.contracts[name], free_place)
+        began = await attempt(
+            self._context, self._auditor, self._merges, self._context.rules.contracts[name], free_place
+        )
         self._taken.discard(name)
         record = self._context.state.contracts[name]
-        if record.status == "pending":
+        if not began:
+            self._parked.add(name)
+        elif record.status == "pending":
             lost = any(past.failure and past.failure.cause == "conflict" for past in record.attempts)
             self._queue.retry(name, alone=lost)
         else:
             self._block(self._queue.finish(name, ok=record.status == "verified"))
             self._stop_if_hopeless(record)
         free_place()
+
+    def _unpark(self) -> None:
+        """A contract holds its paths while it waits for an answer, but no place."""
+        if self._parked:
+            answered = self._parked - {asked.contract for asked in self._context.state.open_questions()}
+            self._parked -= answered
+            for name in answered:
+                self._queue.retry(name, alone=False)
 
     def _block(self, blocked: list[tuple[str, str]]) -> None:
         if blocked:

@@ -1,61 +1,120 @@
-"""The course of a run, from its first guard to the user's folder."""
+"""The course of a session: from the first guard to the user's folder, or back out of it."""
 
-from .apply import NotAppliedError, apply
 from .audit import Auditor
 from .blame import first_broken
 from .checks import BoundCheck
 from .context import Context
+from .delivery import NotAppliedError, apply, learn_outcome, undo
 from .dispatch import Dispatcher
+from .effects import compensate
 from .errors import MeaError
-from .events import Gated, RunStatus, Stage
+from .events import Failure, Gated, RunStatus, Stage
 from .gate import gate
-from .home import RunFolder
+from .history import evict, relaid
 from .project import Project
 from .state import OPEN
 from .views import Scope
-from .wording import count, tail
+from .wording import UNDONE, count, tail
+
+Ending = tuple[RunStatus, str | None]
 
 
-async def drive(context: Context, project: Project, folder: RunFolder) -> tuple[RunStatus, str | None]:
-    """Returns how the run ends, and why."""
-    state, rules, auditor = context.state, context.rules, Auditor(context)
-    await context.jobs.prepare(context.placement, context.views.for_check(Scope(), state.head, scratch=False))
-    if not state.landings and (guard := await _first_failing(context, auditor, rules.guards, "start")):
-        evidence = state.evidence_for(guard.key, state.head)[-1]
+async def drive(context: Context, project: Project, adopt: str | None = None) -> Ending:
+    """Returns how the session ends, and why. `adopt` is the user's folder, if the run is to go on from there."""
+    state, auditor = context.state, Auditor(context)
+    try:
+        await learn_outcome(context, project)
+        if state.purpose == "undo":
+            return await _undo(context, project)
+        await _prepare(context, auditor, adopt)
+        # This ends, since each failed gate uses up one of some contract's bounded reruns.
+        while True:
+            if state.purpose == "run":
+                await Dispatcher(context, auditor).run()
+                if questions := state.open_questions():
+                    return "waiting", questions[0].text
+                if state.with_status(*OPEN):
+                    continue  # An answer came in as the dispatcher ended.
+            if await gate(context, auditor):
+                return await _deliver(context, auditor, project)
+    except NotAppliedError as error:
+        return "blocked", str(error)
+
+
+async def _prepare(context: Context, auditor: Auditor, adopt: str | None) -> None:
+    """Make sure that the tree which work starts from is sound."""
+    state, start = context.state, adopt or context.state.head
+    auditor.expire()
+    await context.jobs.prepare(context.placement, context.views.for_check(Scope(), start, scratch=False))
+    guards = context.rules.guards if adopt or not state.landings else []
+    if guard := await _first_failing(context, auditor, guards, start, "start"):
+        evidence = state.evidence_for(guard.key, start)[-1]
         raise MeaError(
             f"The {guard} does not pass on the project as it is: it {evidence.detail}.\n"
             'Nothing was run. If it is meant to pass only once the work is done, give it `when = "end"`.\n\n'
             + tail(context.ledger.output(evidence.execution.log), 40)
         )
-    # This ends, since each failed gate uses up one of some contract's bounded reruns.
-    while True:
-        await Dispatcher(context, auditor).run()
-        if await gate(context, auditor) and not state.with_status(*OPEN):
-            break
+    if adopt and (adopt != state.start or state.undone):
+        event = relaid(context, {}, adopt)
+        if event.evictions and state.purpose == "apply":
+            raise NotAppliedError(f"{event.evictions[0].contract} {event.evictions[0].failure.reason}")
+        context.record(event)
+    if adopt or state.session > 1:
+        await gate(context, auditor, guards_only=True)
+
+
+async def _deliver(context: Context, auditor: Auditor, project: Project) -> Ending:
+    """The head has passed the gate. Take it to the user, unless the run is all or nothing and falls short."""
+    state, rules = context.state, context.rules
     unverified = len(state.contracts) - len(state.landings)
-    shortfall = f"{count(unverified, 'contract')} did not land" if unverified else None
-    if not state.landings:
-        return "failed", shortfall
-    if guard := await _first_failing(context, auditor, rules.end_guards, "gate"):
-        return "failed", f"on the final tree, {guard} {state.evidence_for(guard.key, state.head)[-1].detail}"
-    context.record(Gated(tree=state.head))
-    options = state.opened.options
-    if unverified and (options.atomic or rules.end_guards):
-        return "failed", f"{shortfall}, and this run applies all or nothing"
-    if options.apply:
-        try:
-            await apply(context, auditor, project, folder)
-        except NotAppliedError as error:
-            return "blocked", str(error)
-    return "failed" if unverified else "completed", shortfall
+    reason = f"{count(unverified, 'contract')} did not land" if unverified else None
+    withheld = None
+    if state.landings and (guard := await _first_failing(context, auditor, rules.end_guards, state.head, "gate")):
+        withheld = f"on the final tree, {guard} {state.evidence_for(guard.key, state.head)[-1].detail}"
+    elif state.landings:
+        context.record(Gated(tree=state.head, landings=len(state.landings)))
+        if unverified and (state.options.atomic or (rules.end_guards and state.purpose == "run")):
+            withheld = f"{reason}, and this run applies all or nothing"
+    if withheld and state.purpose == "run":
+        _withdraw(context, withheld)
+    owing = await compensate(context)
+    if state.landings and not withheld:
+        if state.branch:
+            from .branch import write_branch
+
+            await write_branch(context, project, state.branch)
+        elif state.options.apply or state.purpose == "apply":
+            await apply(context, auditor, project)
+    if owing:
+        return "blocked", owing
+    if state.with_status(*OPEN):
+        return "waiting" if state.open_questions() else "cancelled", withheld or reason
+    return "failed" if unverified or withheld else "completed", withheld or reason
+
+
+async def _undo(context: Context, project: Project) -> Ending:
+    if context.state.applies:
+        await undo(context, project)
+    _withdraw(context, UNDONE)
+    if owing := await compensate(context):
+        return "blocked", owing
+    return "cancelled", UNDONE
+
+
+def _withdraw(context: Context, why: str) -> None:
+    """Work that the user does not get must not leave its effects standing, nor count as verified without them."""
+    compensable = [
+        record.terms.id for record in context.state.with_status("verified") if record.terms.effect == "compensable"
+    ]
+    if compensable:
+        evict(context, dict.fromkeys(compensable, Failure(cause="withdrawn", reason=f"withdrawn, since {why}")))
 
 
 async def _first_failing(
-    context: Context, auditor: Auditor, guards: list[BoundCheck], stage: Stage
+    context: Context, auditor: Auditor, guards: list[BoundCheck], tree: str, stage: Stage
 ) -> BoundCheck | None:
-    """A guard that fails on the head, and not by chance."""
-    head = context.state.head
-    for guard in await auditor.failing(guards, head, stage):
-        if await first_broken(auditor, guard, [head], 0, stage, 1) is not None:
+    """A guard that fails on a tree, and not by chance."""
+    for guard in await auditor.failing(guards, tree, stage):
+        if await first_broken(auditor, guard, [tree], 0, stage, 1) is not None:
             return guard
     return None

@@ -11,8 +11,24 @@ Status = Literal[
 ]
 Verdict = Literal["pass", "fail", "inconclusive"]
 Stage = Literal["start", "audit", "merge", "gate", "apply"]
-Cause = Literal["executor", "write_set", "audit", "inconclusive", "conflict", "evicted", "lost"]
-"""Why an attempt did not land, or did not stay. `evicted`: it stood on a landing that was taken out."""
+Cause = Literal[
+    "executor",
+    "write_set",
+    "audit",
+    "inconclusive",
+    "conflict",
+    "evicted",
+    "lost",
+    "interrupted",
+    "absent",
+    "withdrawn",
+]
+"""Why an attempt did not land, or did not stay.
+
+`evicted`: it stood on a landing that was taken out. `lost`: its worker or sandbox failed. `interrupted`: its driver
+ended. `absent`: an inquiry found that an earlier attempt had no effect. `withdrawn`: the run's work was taken back.
+"""
+Purpose = Literal["run", "apply", "undo"]
 
 
 class Data(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
@@ -51,6 +67,8 @@ class Terms(Data, kw_only=True):
     """Keys of the checks that must pass on its branch."""
     once: list[str] = []
     """Those of them that need not hold at the end."""
+    effect: Literal["reversible", "compensable", "irreversible"] | None = None
+    """Set if it may act outside the project."""
     needs: list[str] = []
     """Contracts, or whole groups."""
     group: str | None = None
@@ -78,6 +96,8 @@ class Landing(Data, kw_only=True):
     attempt: int
     tree: str
     """The head with this landing on it."""
+    settled: bool = False
+    """It came back with the user's folder, so it is part of the starting tree and can't be taken out."""
 
 
 class Failure(Data, kw_only=True):
@@ -104,8 +124,34 @@ class Opened(Event, kw_only=True):
     survey: Survey
     sandbox: str
     environment: str
+    surroundings: str = ""
+    """A digest of the host folders that checks see."""
     guards: list[str] = []
     end_guards: list[str] = []
+    commit: str | None = None
+    """What the user's git had checked out."""
+
+
+class Resumed(Event, kw_only=True):
+    """A new driver takes the run over. What the last one left running is over."""
+
+    role = "user"
+    session: int
+    purpose: Purpose = "run"
+    branch: str | None = None
+    """For `apply`: a git branch to write, in place of the folder."""
+    options: Options
+    environment: str
+    surroundings: str = ""
+    survey: Survey | None = None
+    terms: list[Terms] = []
+    """Contracts whose checks have other keys now, since what they see has changed."""
+    guards: list[str] = []
+    end_guards: list[str] = []
+    retry: list[str] = []
+    """Contracts that did not land, and get another turn."""
+    repeat: list[str] = []
+    """Those of them that the user wants run even if they have acted outside before."""
 
 
 class Planned(Event, kw_only=True):
@@ -120,7 +166,10 @@ class AttemptEvent(Event, kw_only=True):
 
 
 class Started(AttemptEvent, kw_only=True):
-    pass
+    inquiry: bool = False
+    """Nothing is executed: the checks are asked whether an earlier attempt took effect."""
+    approval: str | None = None
+    """The question whose answer allows it."""
 
 
 class Executed(AttemptEvent, kw_only=True):
@@ -152,6 +201,14 @@ class Evidence(Event, kw_only=True):
     """The tree as the check saw it: less for a hermetic contract, more for one that reads ignored files."""
     environment: str
     execution: Execution
+    expires: float | None = None
+
+
+class Expired(Event, kw_only=True):
+    """Passes that no longer count, each as its check and tree."""
+
+    evidence: list[tuple[str, str]]
+    at: float
 
 
 class Failed(AttemptEvent, kw_only=True):
@@ -176,6 +233,8 @@ class Evicted(Event, kw_only=True):
 
     evictions: list[Eviction]
     kept: list[Landing]
+    start: str | None = None
+    """The user's folder, if the run takes it as its new starting tree."""
 
 
 class Skipped(Event, kw_only=True):
@@ -188,11 +247,55 @@ class Skipped(Event, kw_only=True):
 class Gated(Event, kw_only=True):
     """Every guard and every lasting check holds on the head."""
 
+    landings: int = 0
 
-class Applied(Event, kw_only=True):
-    """The user's folder went from `before` to `tree`."""
+
+class Applying(Event, kw_only=True):
+    """The user's folder is about to go from `before` to `tree`. The journal will tell whether it did."""
 
     before: str
+    journal: str
+    undo: bool = False
+
+
+class Applied(Event, kw_only=True):
+    """The transaction has ended, with all its changes made or none."""
+
+    journal: str
+    made: bool = True
+
+
+class Branched(Event, kw_only=True):
+    name: str
+    commit: str
+
+
+class Asked(Event, kw_only=True):
+    """The run needs a person."""
+
+    question: str
+    text: str
+    choices: list[str] = []
+    contract: str | None = None
+    binding: str | None = None
+    """For an approval: a digest of the contract's action, its target and its inputs."""
+
+
+class Answered(Event, kw_only=True):
+    role = "user"
+    question: str
+    text: str
+    approved: bool = False
+    expires: float | None = None
+
+
+class Compensating(AttemptEvent, kw_only=True):
+    pass
+
+
+class Compensated(AttemptEvent, kw_only=True):
+    role = "executor"
+    execution: Execution
 
 
 class Ended(Event, kw_only=True):
@@ -202,6 +305,7 @@ class Ended(Event, kw_only=True):
 
 AnyEvent = (
     Opened
+    | Resumed
     | Planned
     | Started
     | Executed
@@ -212,7 +316,14 @@ AnyEvent = (
     | Evicted
     | Skipped
     | Gated
+    | Expired
+    | Applying
     | Applied
+    | Branched
+    | Asked
+    | Answered
+    | Compensating
+    | Compensated
     | Ended
 )
 

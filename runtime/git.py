@@ -1,6 +1,6 @@
 """Asking the `git` program which files of a repository are not ignored.
 
-Only plumbing that reads is used, so no lock is needed and no filter runs. Nothing else here touches the repository.
+For that only plumbing that reads is used, so no lock is needed and no filter runs.
 """
 
 import os
@@ -107,12 +107,29 @@ class Repository:
         # A home folder that can't be entered is common under sudo and in containers, and git carries on as well.
         return [read_text(personal) if os.path.exists(personal) else "", read_text(shared / "info/exclude")]
 
-    def _run(self, folder: Path, *arguments: str, allowed: int = 0) -> subprocess.CompletedProcess[bytes]:
+    def head(self) -> str | None:
+        """The commit that is checked out, if there is one."""
+        if not self._program:
+            return None
+        return self._run(self.top, "rev-parse", "-q", "--verify", "HEAD", allowed=1).stdout.decode().strip() or None
+
+    def call(
+        self, work_tree: Path, *arguments: str, data: bytes = b"", **variables: str
+    ) -> subprocess.CompletedProcess[bytes]:
+        """Run git in a work tree, with no hook, fetch or variable of the caller's."""
+        return self._call(work_tree, work_tree, arguments, data, variables)
+
+    def _call(
+        self, work_tree: Path, folder: Path, arguments: Collection[str], data: bytes, variables: dict[str, str]
+    ) -> subprocess.CompletedProcess[bytes]:
         env = {key: value for key, value in os.environ.items() if key in _KEPT_VARIABLES or not key.startswith("GIT_")}
         # Naming the repository stops git from settling on an outer one when this one is damaged.
-        place = (f"--git-dir={self.top / '.git'}", f"--work-tree={self.top}")
+        place = (f"--git-dir={self.top / '.git'}", f"--work-tree={work_tree}")
         command = [self._program or "git", *place, *_NO_PROGRAMS, *arguments]
-        done = subprocess.run(command, cwd=folder, env=env | _QUIET, stdin=subprocess.DEVNULL, capture_output=True)
+        return subprocess.run(command, cwd=folder, env=env | _QUIET | variables, input=data, capture_output=True)
+
+    def _run(self, folder: Path, *arguments: str, allowed: int = 0) -> subprocess.CompletedProcess[bytes]:
+        done = self._call(self.top, folder, arguments, b"", {})
         if done.returncode not in (0, allowed):
             raise MeaError(
                 f"git can't read the repository at {self.top}, so mea can't tell which files are ignored. "
@@ -137,6 +154,11 @@ def enclosing(root: Path) -> Repository | None:
             "which files are ignored. Move the project, or run `git init` in it."
         )
     return Repository(top) if top else None
+
+
+def head(root: Path) -> str | None:
+    repository = enclosing(root)
+    return repository.head() if repository else None
 
 
 def read_text(path: Path, *, follow_links: bool = True) -> str:

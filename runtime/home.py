@@ -12,6 +12,8 @@ from pathlib import Path
 
 from .errors import MeaError
 
+_PATH_MARK = "path:"
+
 
 def home() -> Path:
     if chosen := os.environ.get("MEA_HOME"):
@@ -41,9 +43,16 @@ def make_project_state(root: str | Path) -> Path:
     try:
         state.parent.mkdir(0o700, parents=True, exist_ok=True)
         (state / "runs").mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            # A link is written all at once. The prefix keeps tools that walk the state from following it.
+            (state / "project").symlink_to(f"{_PATH_MARK}{root}")
     except OSError as error:
         raise MeaError(f"Can't keep state in {home()}: {error.strerror}. Set MEA_HOME to a writable folder.") from None
     return state
+
+
+def project_of(state: Path) -> Path:
+    return Path(os.readlink(state / "project").removeprefix(_PATH_MARK))
 
 
 @dataclass(frozen=True)
@@ -71,6 +80,10 @@ class RunFolder:
     @property
     def project_state(self) -> Path:
         return self.path.parent.parent
+
+    @property
+    def project(self) -> Path:
+        return project_of(self.project_state)
 
     @contextlib.contextmanager
     def owned(self) -> Iterator[None]:

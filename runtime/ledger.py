@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
@@ -16,7 +17,7 @@ from ..sandbox.files import fsync
 from .errors import MeaError
 from .events import AnyEvent, AttemptEvent, Data, Line
 from .fold import IllegalMoveError, fold
-from .state import State
+from .state import Attempt, Record, State
 
 FORMAT = 1
 GROUP_SECONDS = 0.05
@@ -31,16 +32,26 @@ CREATE TABLE logs (digest TEXT PRIMARY KEY, data BLOB NOT NULL);
 CREATE TABLE checkpoint (seq INTEGER NOT NULL, seal BLOB NOT NULL, state BLOB NOT NULL);
 PRAGMA user_version={FORMAT}; COMMIT
 """
-# The standard library's JSON, since it can carry the file names that are not valid Unicode.
-_JSON = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+_CHECKPOINT_EVENTS = 2000
+_STATE_SHAPE = hashlib.sha256(repr([kind.__struct_fields__ for kind in (State, Record, Attempt)]).encode()).digest()
+"""Part of a checkpoint's seal, so that one from a mea whose state had other fields is rebuilt."""
+
+D = TypeVar("D", bound=Data)
 
 
 def _encode(value: Data) -> bytes:
-    return _JSON.encode(msgspec.to_builtins(value)).encode()
+    """msgspec is several times faster, but only the standard library carries file names that are not valid Unicode."""
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:
+        return json.dumps(msgspec.to_builtins(value)).encode()
 
 
-def _decode(data: bytes) -> Line:
-    return msgspec.convert(json.loads(data), Line)
+def _decode(data: bytes, kind: type[D]) -> D:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except msgspec.DecodeError:
+        return msgspec.convert(json.loads(data), kind)
 
 
 class DamagedLedgerError(MeaError):
@@ -81,12 +92,12 @@ def _replay(path: Path) -> tuple[State, int, bytes]:
             raise DamagedLedgerError(path, f"event {expected} is missing")
         if (last := _chain(last, data)) != stored:
             raise DamagedLedgerError(path, f"event {seq} was changed or is out of order")
-        if seq == at and isinstance(saved, bytes) and seal == _chain(last, saved):
+        if seq == at and isinstance(saved, bytes) and seal == _chain(last + _STATE_SHAPE, saved):
             with contextlib.suppress(ValueError):
-                state, folded = msgspec.convert(json.loads(saved), State), seq
+                state, folded = _decode(saved, State), seq
     for seq, data, _ in rows[folded:]:
         try:
-            state = fold(state, _decode(data))
+            state = fold(state, _decode(data, Line))
         except (IllegalMoveError, ValueError) as error:
             raise DamagedLedgerError(path, f"event {seq} is not valid ({error})") from None
     if state is None or len(rows) != tip:
@@ -102,7 +113,7 @@ def read_lines(path: Path, after: int = 0) -> list[tuple[int, Line]]:
     """The events after the one numbered `after`, with their numbers."""
     with _reading(path) as db:
         rows = db.execute("SELECT seq, line FROM events WHERE seq > ? ORDER BY seq", (after,))
-        return [(seq, _decode(data)) for seq, data in rows]
+        return [(seq, _decode(data, Line)) for seq, data in rows]
 
 
 def read_logs(path: Path, logs: Collection[str]) -> Iterator[tuple[str, bytes]]:
@@ -115,6 +126,12 @@ def read_logs(path: Path, logs: Collection[str]) -> Iterator[tuple[str, bytes]]:
 
 def read_log(path: Path, log: str | None) -> bytes:
     return dict(read_logs(path, [log]))[log] if log else b""
+
+
+def erase_logs(path: Path) -> None:
+    """Remove all output, prompts and trajectories. The events hold only their digests, so the chain still verifies."""
+    with contextlib.closing(sqlite3.connect(path, timeout=60, isolation_level=None)) as db:
+        db.executescript("PRAGMA secure_delete=ON; DELETE FROM logs; VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
 
 
 class Ledger:
@@ -140,8 +157,8 @@ class Ledger:
         self._wake = threading.Condition()
         if path.exists():
             self.state, self._seq, self._hash = _replay(path)
-            with _reading(path) as db:
-                self._ids = {row[0] for row in db.execute("SELECT id FROM events")}
+        self._checkpoint: tuple[int, bytes, bytes] | None = None
+        self._checkpoint_seq = self._seq
         self._db: sqlite3.Connection | None = None
         self._thread = threading.Thread(target=self._commit_groups, name="mea-ledger", daemon=True)
         self._thread.start()
@@ -166,6 +183,17 @@ class Ledger:
             self._lines.append(line)
             if len(self._rows) == 1:
                 self._wake.notify()
+            # The gaps grow with the run, so that all checkpoints together cost a few times the last.
+            if self._seq - self._checkpoint_seq > max(_CHECKPOINT_EVENTS, self._seq // 4):
+                self._take_checkpoint()
+
+    def _take_checkpoint(self) -> None:
+        saved = _encode(self.state)
+        self._checkpoint_seq, self._checkpoint = self._seq, (self._seq, _chain(self._hash + _STATE_SHAPE, saved), saved)
+
+    def together(self) -> contextlib.AbstractContextManager[object]:
+        """Events that are recorded within this block are committed all or none."""
+        return self._wake
 
     def keep(self, output: bytes) -> str | None:
         """Store a command's output, and return the name for events to know it by."""
@@ -200,28 +228,34 @@ class Ledger:
                 self._wake.wait_for(lambda: self._waiting or self._closing, GROUP_SECONDS)
                 rows, lines, logs, waiting, closing = self._rows, self._lines, self._logs, self._waiting, self._closing
                 self._rows, self._lines, self._logs, self._waiting = [], [], {}, []
-                self._committing = logs
+                self._committing, checkpoint, self._checkpoint = logs, self._checkpoint, None
             try:
-                if (rows or logs) and not self._error:
-                    self._commit(rows, logs)
+                if (rows or logs or checkpoint) and not self._error:
+                    self._commit(rows, logs, checkpoint)
                     self._on_commit(lines)
             except (OSError, sqlite3.Error) as error:
-                self._error = MeaError(f"Can't write to {self.path.parent}: {error}.")
+                self._error = MeaError(f"Can't write to {self.path.parent}: {error}. Fix that, then `mea resume`.")
             for future in waiting:
                 future.set_exception(self._error) if self._error else future.set_result(None)
 
-    def _commit(self, rows: list[tuple[int, str, bytes, bytes]], logs: dict[str, bytes]) -> None:
+    def _commit(
+        self, rows: list[tuple[int, str, bytes, bytes]], logs: dict[str, bytes], checkpoint: tuple | None
+    ) -> None:
         self._prepare()
         if self._db is None:
             self._db = self._connect(rows)
         with self._db as db:
             db.executemany("INSERT OR IGNORE INTO logs VALUES (?, ?)", logs.items())
             _append(db, rows)
+            if checkpoint:
+                db.execute("DELETE FROM checkpoint")
+                db.execute("INSERT INTO checkpoint VALUES (?, ?, ?)", checkpoint)
 
     def _connect(self, first: list[tuple[int, str, bytes, bytes]]) -> sqlite3.Connection:
         """A new ledger takes its name only once it holds its first events, so no reader finds half a run."""
         if not self.path.exists():
             draft = self.path.with_suffix(".new")
+            draft.unlink(missing_ok=True)
             with contextlib.closing(sqlite3.connect(draft)) as db:
                 db.executescript(_SCHEMA)
                 with db:
@@ -230,22 +264,20 @@ class Ledger:
             fsync(draft)
             draft.rename(self.path)
             fsync(self.path.parent)
+            fsync(self.path.parent.parent)
         db = sqlite3.connect(self.path, timeout=60, check_same_thread=False)
         db.execute("PRAGMA synchronous=FULL")
         return db
 
     def close(self) -> None:
         with self._wake:
+            if self._seq > self._checkpoint_seq:
+                self._take_checkpoint()
             self._closing = True
             self._wake.notify()
         self._thread.join()
         if self._db:
-            # The checkpoint is only a cache: failing to save it loses nothing.
-            with contextlib.closing(self._db), contextlib.suppress(sqlite3.Error), self._db as db:
-                if not self._error:
-                    saved = _encode(self.state)
-                    db.execute("DELETE FROM checkpoint")
-                    db.execute("INSERT INTO checkpoint VALUES (?, ?, ?)", (self._seq, _chain(self._hash, saved), saved))
+            self._db.close()
 
 
 def _append(db: sqlite3.Connection, rows: list[tuple[int, str, bytes, bytes]]) -> None:

@@ -124,7 +124,7 @@ class MergeQueue:
     ) -> dict[_Entry, Failure]:
         if not failing:
             return {}
-        width = max(1, self._context.state.opened.options.jobs // len(failing))
+        width = max(1, self._context.state.options.jobs // len(failing))
         searches = (
             first_broken(self._auditor, check, trees, first, "merge", width) for check, first in failing.items()
         )

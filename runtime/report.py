@@ -1,13 +1,17 @@
 """The report of a run: its ledger's state, as the CLI, the Python API and the service give it out."""
 
+import time
+from collections import Counter
 from collections.abc import Iterable
+from typing import Literal
 
+from msgspec.structs import asdict
 from pydantic import BaseModel, ConfigDict
 
 from .events import Cause, Evidence, Execution, RunStatus, Stage, Status, Verdict
 from .home import RunFolder
 from .ledger import read_logs, read_state
-from .state import OPEN, Attempt, Record, State
+from .state import OPEN, Attempt, Question, Record, State
 from .wording import tail
 
 
@@ -37,12 +41,15 @@ class EvidenceReport(_Ran):
     stage: Stage
     tree: str
     environment: str
+    expires: float | None
 
 
 class AttemptReport(_Ran):
     """What it has of `_Ran` is about the Executor."""
 
     number: int
+    inquiry: bool
+    """Nothing ran: its checks were asked whether an earlier attempt took effect."""
     landed: float | None
     base: str
     branch: str | None
@@ -70,6 +77,35 @@ class ContractReport(_Model):
     attempts: list[AttemptReport]
 
 
+class EffectReport(_Model):
+    """A contract that may have acted outside the project."""
+
+    contract: str
+    kind: str
+    executions: int
+    outcome: Literal["stands", "unknown", "absent", "compensated", "compensation failed", "compensation unknown"]
+    compensations: list[_Ran]
+
+
+class QuestionReport(_Model):
+    id: str
+    text: str
+    choices: list[str]
+    contract: str | None
+    asked: float
+    open: bool
+    answer: str | None
+    expires: float | None
+
+
+class RecoveryReport(_Model):
+    """A resume, and the work that was lost before it."""
+
+    at: float
+    contracts: list[str]
+    seconds: float
+
+
 class Report(_Model):
     run_id: str
     status: RunStatus
@@ -85,6 +121,14 @@ class Report(_Model):
     guards: list[EvidenceReport]
     flaky: list[str]
     """Checks that both passed and failed on one tree."""
+    progress: list[tuple[float, int]]
+    """Times, and how many contracts were verified from then on. It falls when a landing is taken out."""
+    reruns: dict[Cause, int]
+    effects: list[EffectReport]
+    questions: list[QuestionReport]
+    recoveries: list[RecoveryReport]
+    branch: str | None
+    """The git branch that holds the result, if one was asked for."""
     contracts: list[ContractReport]
 
     def contract(self, contract_id: str) -> ContractReport:
@@ -107,24 +151,33 @@ def load_report(folder: RunFolder, state: State | None = None) -> Report:
     }
     logs = {name: execution.log for name, execution in at_fault.items() if execution and execution.log}
     outputs = {log: tail(output) for log, output in read_logs(folder.ledger, set(logs.values()))}
-    opened = state.opened
+    opened, records = state.opened, state.contracts.values()
+    lapsed = set() if state.applied else {one.check for one in state.lapsed(time.time()) if one.tree == state.head}
     flaky = (runs[0].command for runs in state.evidence.values() if {"pass", "fail"} <= {e.verdict for e in runs})
     return Report.model_validate(
         {
             "run_id": opened.run_id,
             "status": status,
             "reason": state.reason,
-            "applied": state.applied is not None,
+            "applied": state.applied,
             "sandbox": opened.sandbox,
             "project": opened.project,
             "started": state.began,
             "finished": state.ended,
-            "start_tree": opened.tree,
+            "start_tree": state.start,
             "tree": state.head,
-            "guards": _evidence(state, [*opened.guards, *opened.end_guards], state.head),
+            "guards": _evidence(state, [*state.guards, *state.end_guards], state.head),
             "flaky": sorted(set(flaky)),
+            "progress": [(state.began, 0), *state.progress],
+            "reruns": Counter(one.failure.cause for record in records for one in record.attempts[:-1] if one.failure),
+            "effects": [_effect(record) for record in records if record.terms.effect and record.attempts],
+            "questions": [
+                _question(state, question) for question in state.questions.values() if not question.withdrawn
+            ],
+            "recoveries": list(map(asdict, state.recoveries)),
+            "branch": state.branched.name if state.branched and state.branched.tree == state.head else None,
             "contracts": [
-                _contract(state, record, status, outputs.get(logs.get(name, "")))
+                _contract(state, record, status, outputs.get(logs.get(name, "")), lapsed)
                 for name, record in state.contracts.items()
             ],
         }
@@ -138,18 +191,56 @@ def contract_status(record: Record, run: RunStatus) -> Status:
     return "pending" if record.status == "running" and run != "running" else record.status
 
 
-def _contract(state: State, record: Record, run: RunStatus, output: str | None) -> dict:
+def _contract(state: State, record: Record, run: RunStatus, output: str | None, lapsed: set[str]) -> dict:
     verified = record.status == "verified"
+    stale = verified and bool(lapsed) and not lapsed.isdisjoint(record.lasting)
     return {
         "id": record.terms.id,
         "group": record.terms.group,
-        "status": contract_status(record, run),
-        "reason": record.reason,
+        "status": "stale" if stale else contract_status(record, run),
+        "reason": "its evidence has expired; `mea apply` checks it again" if stale else record.reason,
         "output": output,
         "needs": record.terms.needs,
         "changed": record.attempts[-1].changed if verified else [],
         "evidence": _evidence(state, record.terms.checks, state.head) if verified else [],
         "attempts": [_attempt(state, record, attempt) for attempt in record.attempts],
+    }
+
+
+def _effect(record: Record) -> dict:
+    executed = [attempt for attempt in record.attempts if not attempt.inquiry]
+    compensations = executed[-1].compensations
+    if compensations:
+        last = compensations[-1]
+        outcome = "compensated" if last.succeeded else f"compensation {'failed' if last.execution else 'unknown'}"
+    elif effect := record.standing_effect():
+        outcome = "stands" if effect.known else "unknown"
+    else:
+        outcome = "absent"
+    return {
+        "contract": record.terms.id,
+        "kind": record.terms.effect,
+        "executions": len(executed),
+        "outcome": outcome,
+        "compensations": [
+            _execution(one.execution) if one.execution else {"started": one.began}
+            for attempt in executed
+            for one in attempt.compensations
+        ],
+    }
+
+
+def _question(state: State, question: Question) -> dict:
+    asked, answer = question.asked, question.answer
+    return {
+        "id": asked.question,
+        "text": asked.text,
+        "choices": asked.choices,
+        "contract": asked.contract,
+        "asked": question.at,
+        "open": asked in state.open_questions(),
+        "answer": answer and answer.text,
+        "expires": answer and answer.expires,
     }
 
 
@@ -164,6 +255,7 @@ def _attempt(state: State, record: Record, attempt: Attempt) -> dict:
     return {
         **(_execution(attempt.execution) if attempt.execution else {"started": attempt.began}),
         "number": attempt.number,
+        "inquiry": attempt.inquiry,
         "landed": attempt.landed,
         "base": attempt.base,
         "branch": attempt.branch,
@@ -187,9 +279,10 @@ def _one_evidence(evidence: Evidence) -> dict:
         "stage": evidence.stage,
         "tree": evidence.tree,
         "environment": evidence.environment,
+        "expires": evidence.expires,
         **_execution(evidence.execution),
     }
 
 
 def _execution(execution: Execution) -> dict:
-    return {name: getattr(execution, name) for name in execution.__struct_fields__}
+    return asdict(execution)

@@ -1,12 +1,11 @@
 """What follows a failure. Decided from the ledger alone."""
 
 import re
-from collections.abc import Sequence
 from typing import Literal
 
 from .events import Cause, Failure
 from .plan import Contract
-from .state import Attempt
+from .state import Record
 
 RERUNS = 3
 """How often a contract runs again for each of the causes that are not its own fault."""
@@ -14,15 +13,18 @@ RERUNS = 3
 _OWN: tuple[Cause, ...] = ("executor", "write_set", "audit")
 
 
-def status_after(
-    contract: Contract, attempts: Sequence[Attempt], failure: Failure
-) -> Literal["pending", "failed", "inconclusive"]:
+def is_unrepeatable(contract: Contract) -> bool:
+    return contract.acts_outside and not contract.idempotent
+
+
+def status_after(contract: Contract, record: Record, failure: Failure) -> Literal["pending", "failed", "inconclusive"]:
     """The contract's status once its last attempt has met `failure`."""
-    *before, last = attempts
+    *before, last = record.attempts[min(record.turn, len(record.attempts) - 1) :]
     if failure.cause == "inconclusive":
         return "inconclusive"
     ended = "inconclusive" if failure.cause == "lost" else "failed"
-    if contract.run and contract.network and not contract.idempotent:
+    # After `lost` it is not executed again, but inquired into.
+    if failure.cause == "withdrawn" or (is_unrepeatable(contract) and failure.cause not in ("lost", "absent")):
         return ended
     causes = [attempt.failure.cause for attempt in before if attempt.failure]
     if failure.cause in _OWN:

@@ -3,34 +3,44 @@
 import asyncio
 import contextlib
 import sqlite3
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
+
+from msgspec.structs import asdict
 
 from ..sandbox.protocol import Sandbox, SandboxError
 from ..sandbox.store import Store, StoreError
 from ..sandbox.trees import Trees
 from ..scheduler.placement import Embedded, Placement
+from . import git, inbox
 from .admission import admit, choose_sandbox
 from .context import Context, Rules
-from .driver import drive
+from .delivery import holding
+from .driver import Ending, drive
 from .errors import MeaError
-from .events import Ended, Line, Opened, Options, Planned, RunStatus, Terms
+from .events import Answered, Ended, Line, Opened, Options, Planned, Resumed, RunStatus, Survey
 from .expand import Item
 from .home import RunFolder, home, make_project_state
 from .jobs import Jobs
 from .ledger import Ledger
 from .plan import Plan
-from .project import Project
+from .project import Project, Scan
+from .resumption import Resumption, retries, surroundings
 from .state import State
-from .survey import for_ledger, survey
-from .tasks import to_completion
+from .survey import for_ledger, scan_for, survey
+from .tasks import task_group, to_completion
+from .terms import rekeyed, restored_plan, stored_plan, terms_for
 from .views import Views
 from .worker import Job, Result, Site, Worker
 
 Observer = Callable[[State, list[Line]], None]
 """Called on the event loop with events that have become durable. The state may be further on."""
+
+T = TypeVar("T")
+
+_INBOX_SECONDS = 0.1
 
 
 @contextlib.contextmanager
@@ -47,13 +57,15 @@ def plain_errors() -> Iterator[None]:
 
 
 class Session:
-    """One process's time as the driver of one run."""
+    """One process's time as the driver of one run. A cancellation of `start` or `resume` is recorded, then raised."""
 
-    def __init__(self, root: Path, options: Options, observer: Observer | None = None) -> None:
+    def __init__(self, root: Path, options: Options | None = None, observer: Observer | None = None) -> None:
         self.folder: RunFolder | None = None
         self.state: State | None = None
         self._root, self._options, self._observer = root, options, observer
         self._resources = contextlib.ExitStack()
+        # Given up last, so that a run with no driver has no sandbox either.
+        self._ownership = self._resources.enter_context(contextlib.ExitStack())
         self._loop = asyncio.get_running_loop()
         self._home = make_project_state(root)
         with plain_errors():
@@ -61,50 +73,112 @@ class Session:
         self._resources.callback(self._trees.store.close)
         self._project = Project(root, self._trees, self._home, skip=home())
 
-    async def start(self, plan: Plan, limit: int | None = None) -> None:
-        """Import the project and run the plan. A cancellation is recorded, then raised."""
+    async def start(self, plan: Plan, limit: int | None = None, folder: RunFolder | None = None) -> None:
+        """Import the project and run the plan, as a new run or in an empty `folder` made for it."""
+        options = self._options
+        assert options
         with plain_errors(), self._resources:
-            await self._drive(await to_completion(lambda: self._open(plan, limit)))
+            sandbox, (scan, items) = await self._import(
+                plan, options, lambda: survey(self._project, self._trees, plan, limit)
+            )
+            folder = self._own(folder or RunFolder.create(self._home))
+            await self._drive(await to_completion(lambda: self._open(folder, plan, options, sandbox, scan, items)))
 
-    def _open(self, plan: Plan, limit: int | None) -> Context:
-        root, trees = str(self._root), self._trees
+    async def resume(self, folder: RunFolder, how: Resumption) -> None:
+        """Go on from the ledger, with the run's own settings."""
+        with plain_errors(), self._resources:
+            ledger = self._ledger(self._own(folder))
+            state = ledger.state
+            if not how.has_work(state):
+                self.state = state
+                return
+            plan, items = restored_plan(state)
+            options, adopts = how.options(state), how.adopts(state)
+            sandbox, scan = await self._import(
+                plan, options, lambda: scan_for(self._project, plan, plan.contracts) if adopts else None
+            )
+            context = await to_completion(lambda: self._reopen(ledger, how, plan, sandbox, scan, items))
+            await self._drive(context, scan and scan.tree)
+
+    async def _import(self, plan: Plan, options: Options, read: Callable[[], T]) -> tuple[Sandbox, T]:
+        """Read the user's folder, and open the sandbox meanwhile."""
+
+        def open_sandbox() -> Sandbox:
+            sandbox = choose_sandbox(plan, options, str(self._root))
+            self._resources.callback(sandbox.close)
+            admit(plan, options, str(self._root), sandbox)
+            return sandbox
+
         with ThreadPoolExecutor(1) as meanwhile:
-            opening = meanwhile.submit(self._sandbox, plan)
-            scan, items = survey(self._project, trees, plan, limit)
-        sandbox = opening.result()
-        admit(plan, self._options, root, sandbox)
+            opening = meanwhile.submit(open_sandbox)
+            async with holding(self._project, self._trees):
+                found = await to_completion(read)
+            return await to_completion(opening.result), found
+
+    def _open(
+        self, folder: RunFolder, plan: Plan, options: Options, sandbox: Sandbox, scan: Scan, items: list[Item]
+    ) -> Context:
         found = for_ledger(scan)
-        rules = Rules(Views(trees, root, scan.tree, found, plan), plan)
-        jobs = Jobs(plan, self._options, root, scan.tree, found)
+        rules = self._rules(folder.id, plan, items, scan.tree, found)
+        jobs = Jobs(plan, options, str(self._root), scan.tree, found)
+        placement = self._placement(options, sandbox, jobs.site)
+        ledger = self._ledger(folder)
+        opened = Opened(
+            tree=scan.tree,
+            run_id=folder.id,
+            project=str(self._root),
+            options=options,
+            plan=stored_plan(plan),
+            survey=found,
+            sandbox=sandbox.name,
+            environment=sandbox.fingerprint,
+            surroundings=surroundings(self._root, found, rules),
+            guards=[guard.key for guard in rules.guards],
+            end_guards=[guard.key for guard in rules.end_guards],
+            commit=git.head(self._root),
+        )
+        terms = terms_for(items, rules)
+        with ledger.together():
+            ledger.record(opened)
+            ledger.record(Planned(tree=scan.tree, contracts=terms))
+        self.state = ledger.state
+        return Context(ledger, self._trees, rules, jobs, placement)
+
+    def _reopen(
+        self, ledger: Ledger, how: Resumption, plan: Plan, sandbox: Sandbox, scan: Scan | None, items: list[Item]
+    ) -> Context:
+        state, options = ledger.state, how.options(ledger.state)
+        start, found = (scan.tree, for_ledger(scan)) if scan else (state.start, state.survey)
+        rules = self._rules(state.opened.run_id, plan, items, start, found)
+        jobs = Jobs(plan, options, str(self._root), start, found)
+        retry, repeat = retries(state, rules, how)
+        placement = self._placement(options, sandbox, jobs.site)
+        resumed = Resumed(
+            tree=state.head,
+            session=state.session + 1,
+            purpose=how.purpose_for(state),
+            branch=how.branch_for(state),
+            options=options,
+            environment=sandbox.fingerprint,
+            surroundings=surroundings(self._root, found, rules),
+            survey=found if scan else None,
+            terms=rekeyed(state, rules),
+            guards=[guard.key for guard in rules.guards],
+            end_guards=[guard.key for guard in rules.end_guards],
+            retry=retry,
+            repeat=repeat,
+        )
+        ledger.record(resumed)
+        self.state = state
+        return Context(ledger, self._trees, rules, jobs, placement)
+
+    def _rules(self, run_id: str, plan: Plan, items: list[Item], start: str, found: Survey) -> Rules:
+        rules = Rules(Views(self._trees, str(self._root), start, found, plan), plan, run_id)
         for item in items:
             rules.add(item.contract)
-        placement = self._placement(sandbox, jobs.site)
-        ledger = self._ledger(RunFolder.create(self._home))
-        ledger.record(
-            Opened(
-                tree=scan.tree,
-                run_id=ledger.path.parent.name,
-                project=root,
-                options=self._options,
-                plan=plan.model_dump(exclude_defaults=True, exclude={"contracts"}),
-                survey=found,
-                sandbox=sandbox.name,
-                environment=sandbox.fingerprint,
-                guards=[guard.key for guard in rules.guards],
-                end_guards=[guard.key for guard in rules.end_guards],
-            )
-        )
-        ledger.record(Planned(tree=scan.tree, contracts=terms_for(items, rules)))
-        self.state = ledger.state
-        return Context(ledger, trees, rules, jobs, placement)
+        return rules
 
-    def _sandbox(self, plan: Plan) -> Sandbox:
-        sandbox = choose_sandbox(plan, self._options, str(self._root))
-        self._resources.callback(sandbox.close)
-        return sandbox
-
-    def _placement(self, sandbox: Sandbox, site: Site) -> Placement[Job, Result]:
-        options = self._options
+    def _placement(self, options: Options, sandbox: Sandbox, site: Site) -> Placement[Job, Result]:
         if options.ray:
             from .cluster import connect
 
@@ -116,59 +190,62 @@ class Session:
             self._resources.callback(close)
         return embedded
 
+    def _own(self, folder: RunFolder) -> RunFolder:
+        self._ownership.enter_context(folder.owned())
+        self.folder = folder
+        # A cancellation that nobody took was meant for an earlier driver.
+        for path, message in inbox.waiting(folder) if folder.ledger.exists() else ():
+            if isinstance(message, inbox.Cancel):
+                path.unlink()
+        return folder
+
     def _ledger(self, folder: RunFolder) -> Ledger:
         def tell(lines: list[Line]) -> None:
-            if self._observer:
+            if self._observer and lines:
                 self._loop.call_soon_threadsafe(self._observer, ledger.state, lines)
 
-        self._resources.enter_context(folder.owned())
         ledger = Ledger(folder.ledger, self._trees.store.sync, tell)
         self._resources.callback(ledger.close)
-        self.folder = folder
         return ledger
 
-    async def _drive(self, context: Context) -> None:
-        assert self.folder
-
+    async def _drive(self, context: Context, adopt: str | None = None) -> None:
         async def end(status: RunStatus, reason: str | None) -> None:
             context.record(Ended(tree=context.state.head, status=status, reason=reason))
             await context.synced()
 
         try:
-            ending = await drive(context, self._project, self.folder)
+            ending = await self._until_told(context, adopt)
         except asyncio.CancelledError:
             await end("cancelled", None)
             raise
         except MeaError as error:
-            await end("failed", str(error).partition("\n")[0])
+            began = any(record.attempts for record in context.state.contracts.values())
+            await end("blocked" if began else "failed", str(error).partition("\n")[0])
             raise
         await end(*ending)
 
+    async def _until_told(self, context: Context, adopt: str | None) -> Ending:
+        """Drive the run, and take the messages that people send it meanwhile."""
+        if await self._read_inbox(context):
+            return "cancelled", None
+        async with task_group() as tasks:
+            driving = tasks.create_task(drive(context, self._project, adopt))
+            while not (await asyncio.wait([driving], timeout=_INBOX_SECONDS))[0]:
+                if await self._read_inbox(context):
+                    driving.cancel()
+                    break
+        return ("cancelled", None) if driving.cancelled() else driving.result()
 
-def terms_for(items: Sequence[Item], rules: Rules) -> list[Terms]:
-    """Needs are recorded by group, or one `each` that needs another would take room for every pair."""
-    groups = {item.contract.id: item.group for item in items if item.group}
-    sizes = Counter(groups.values())
-    short: dict[int, list[str]] = {}
-    terms = []
-    for item in items:
-        contract, checks = item.contract, rules.checks_of[item.contract.id]
-        if id(contract.needs) not in short:
-            named = Counter(groups.get(need) for need in set(contract.needs))
-            whole = {
-                need: group for need in contract.needs if (group := groups.get(need)) and named[group] == sizes[group]
-            }
-            short[id(contract.needs)] = list(dict.fromkeys(whole.get(need, need) for need in contract.needs))
-        lasting = {check.key for check in checks if not check.check.once}
-        terms.append(
-            Terms(
-                id=contract.id,
-                spec=contract.model_dump(exclude_defaults=True, exclude={"id", "needs"}),
-                checks=[check.key for check in checks],
-                once=[check.key for check in checks if check.key not in lasting],
-                needs=short[id(contract.needs)],
-                group=item.group,
-                item=item.item,
-            )
-        )
-    return terms
+    async def _read_inbox(self, context: Context) -> bool:
+        """Record the answers. Returns whether the run is to be cancelled."""
+        assert self.folder
+        cancel = False
+        for path, message in inbox.waiting(self.folder):
+            if isinstance(message, inbox.Cancel):
+                cancel = True
+            elif any(asked.question == message.question for asked in context.state.open_questions()):
+                context.record(Answered(tree=context.state.head, **asdict(message)))
+                await context.synced()
+                context.changed.set()
+            path.unlink(missing_ok=True)
+        return cancel

@@ -1,17 +1,48 @@
 """The state of a run: all that its ledger adds up to."""
 
+from typing import NamedTuple
+
 from msgspec import field
 
-from .events import Applied, Data, Evidence, Execution, Failure, Landing, Opened, RunStatus, Status, Terms
+from .events import (
+    Answered,
+    Applying,
+    Asked,
+    Branched,
+    Data,
+    Evidence,
+    Execution,
+    Failure,
+    Landing,
+    Opened,
+    Options,
+    Purpose,
+    RunStatus,
+    Status,
+    Survey,
+    Terms,
+)
 
 OPEN: tuple[Status, ...] = ("pending", "running", "observed", "stale")
 """The statuses of a contract whose outcome is still to come."""
+
+
+class Compensation(Data, kw_only=True):
+    began: float
+    execution: Execution | None = None
+    """None while it runs, and for good if its driver died meanwhile."""
+
+    @property
+    def succeeded(self) -> bool:
+        return self.execution is not None and self.execution.exit_code == 0
 
 
 class Attempt(Data, kw_only=True):
     number: int
     base: str
     began: float
+    inquiry: bool = False
+    approval: str | None = None
     execution: Execution | None = None
     captured: tuple[str, str] | None = None
     branch: str | None = None
@@ -20,6 +51,15 @@ class Attempt(Data, kw_only=True):
     dropped: list[str] = []
     landed: float | None = None
     failure: Failure | None = None
+    ended: float | None = None
+    """When it failed."""
+    compensations: list[Compensation] = []
+
+
+class Effect(NamedTuple):
+    attempt: Attempt
+    known: bool
+    """False if the attempt was cut short, so that it may or may not have acted."""
 
 
 class Record(Data, kw_only=True):
@@ -29,17 +69,60 @@ class Record(Data, kw_only=True):
     status: Status = "pending"
     reason: str | None = None
     attempts: list[Attempt] = []
+    turn: int = 0
+    """How many attempts it had before the user last gave it another turn."""
+    forgiven: int = 0
+    """How many it had before the user last said to run it again, whatever those did outside."""
     last_event: str | None = None
+
+    def standing_effect(self) -> Effect | None:
+        """What it may have done outside that no compensation has taken back, and no inquiry has ruled out."""
+        executed = next((attempt for attempt in reversed(self.attempts[self.forgiven :]) if not attempt.inquiry), None)
+        if executed is None or any(compensation.succeeded for compensation in executed.compensations):
+            return None
+        inquiries = self.attempts[executed.number :]
+        if any(inquiry.failure and inquiry.failure.cause == "absent" for inquiry in inquiries):
+            return None
+        ran = executed.execution is not None and not (executed.failure and executed.failure.cause == "lost")
+        return Effect(executed, ran or any(inquiry.landed for inquiry in inquiries))
 
     @property
     def lasting(self) -> list[str]:
         return [key for key in self.terms.checks if key not in self.terms.once]
 
 
+class Question(Data, kw_only=True):
+    asked: Asked
+    at: float
+    answer: Answered | None = None
+    withdrawn: bool = False
+
+
+class Recovery(Data, kw_only=True):
+    """A resume after a driver died or was cancelled."""
+
+    at: float
+    contracts: list[str]
+    """Those whose Executor it cut short."""
+    seconds: float
+    """How long they had run by the last event."""
+
+
 class State(Data, kw_only=True):
     opened: Opened
     began: float
+    updated: float
+    options: Options
+    survey: Survey
+    surroundings: str
+    guards: list[str]
+    end_guards: list[str]
+    start: str
     head: str
+    delivered: str
+    """The tree that the user's folder has had all changes up to. What is left to apply leads from it to the head."""
+    purpose: Purpose = "run"
+    branch: str | None = None
     status: RunStatus = "running"
     reason: str | None = None
     ended: float | None = None
@@ -49,16 +132,46 @@ class State(Data, kw_only=True):
     unverified: dict[str, int] = field(default_factory=dict)
     """For each group, how many of its contracts are not verified."""
     evidence: dict[str, list[Evidence]] = field(default_factory=dict)
+    proved: dict[str, int] = field(default_factory=dict)
+    """For each check and tree, which of its evidence is a pass that still counts."""
     landings: list[Landing] = []
+    progress: list[tuple[float, int]] = []
+    """How many contracts were verified, each time that changed."""
     gated: str | None = None
-    applied: Applied | None = None
+    applying: Applying | None = None
+    applies: list[Applying] = []
+    """The transactions that stand in the user's folder."""
+    delivered_landings: list[Landing] = []
+    undone: bool = False
+    branched: Branched | None = None
+    questions: dict[str, Question] = field(default_factory=dict)
+    recoveries: list[Recovery] = []
     last_event: str | None = None
 
     def evidence_for(self, check: str, tree: str | None) -> list[Evidence]:
         return self.evidence.get(f"{check}@{tree}", [])
 
     def holds(self, check: str, tree: str | None) -> bool:
-        return any(evidence.verdict == "pass" for evidence in self.evidence_for(check, tree))
+        return f"{check}@{tree}" in self.proved
+
+    def proof(self, check: str, tree: str | None) -> Evidence | None:
+        position = self.proved.get(key := f"{check}@{tree}")
+        return None if position is None else self.evidence[key][position]
+
+    def lapsed(self, now: float) -> list[Evidence]:
+        """Passes that still count, though their time is up."""
+        passes = (self.evidence[key][position] for key, position in self.proved.items())
+        return [evidence for evidence in passes if evidence.expires is not None and evidence.expires <= now]
+
+    @property
+    def applied(self) -> bool:
+        return bool(self.applies) and self.delivered == self.head
+
+    def open_questions(self) -> list[Asked]:
+        unanswered = (
+            question.asked for question in self.questions.values() if not (question.answer or question.withdrawn)
+        )
+        return [asked for asked in unanswered if not asked.contract or self.contracts[asked.contract].status in OPEN]
 
     def execution_at_fault(self, attempt: Attempt) -> Execution | None:
         """The command whose output explains a failed attempt."""

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+UNDONE = "the run was undone"
+
 
 def some(names: Sequence[str], most: int = 5) -> str:
     shown = ", ".join(names[:most])

@@ -5,6 +5,7 @@ Large files are loose git objects, which stream in and out and which a snapshot'
 """
 
 import contextlib
+import fcntl
 import hashlib
 import itertools
 import os
@@ -13,7 +14,7 @@ import stat
 import tempfile
 import threading
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,6 +69,8 @@ class Store:
         self._pending: dict[str, bytes] = {EMPTY: b""}
         self._pending_bytes = 0
         self._unsynced: list[Path] = []
+        self._use = (folder / "users.lock").open("a")
+        fcntl.flock(self._use, fcntl.LOCK_SH)
         self._db = sqlite3.connect(folder / "objects.db", timeout=600, check_same_thread=False)
         with locked(folder / "objects.lock"):
             version = self._db.execute("PRAGMA user_version").fetchone()[0]
@@ -203,9 +206,27 @@ class Store:
             fsync(path)
 
     def close(self) -> None:
-        with self._lock:
+        with self._lock, self._use, contextlib.closing(self._db):
             self.flush()
-            self._db.close()
+
+    def claim(self) -> bool:
+        """Become the store's only user until it is closed, if there is no other now. If there is, close it."""
+        try:
+            fcntl.flock(self._use, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def sweep(self, keep: Container[str]) -> None:
+        """Remove every other object. Call `claim` first."""
+        self.flush()
+        with self._db:
+            dead = [row for row in self._db.execute("SELECT id FROM objects") if row[0] not in keep]
+            self._db.executemany("DELETE FROM objects WHERE id = ?", dead)
+        self._db.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE)")
+        for path in self._large.iterdir():
+            if path.name not in keep:
+                path.unlink()
 
 
 class ResizedError(OSError):

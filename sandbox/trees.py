@@ -10,7 +10,7 @@ import re
 import stat
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from .store import EMPTY, Entry, Store
@@ -99,6 +99,19 @@ class Trees:
             yield prefix + name, entry
             if entry.is_folder:
                 yield from self.walk(entry.id, f"{prefix}{name}/")
+
+    def reachable(self, roots: Iterable[str]) -> set[str]:
+        """The ids of the trees that are stored among `roots`, and of all that they hold."""
+        found: set[str] = set()
+        seen: set[bytes] = set()
+        todo = [root for root in set(roots) if root in self.store]
+        while todo:
+            found.add(tree := todo.pop())
+            new = set(self._records(tree).values()) - seen
+            seen |= new
+            for entry in map(_entry, new):
+                todo.append(entry.id) if entry.is_folder else found.add(entry.id)
+        return found
 
     def differing(self, before: str, after: str) -> list[tuple[str, Entry | None, Entry | None]]:
         """The names that differ between two folders, with both entries."""

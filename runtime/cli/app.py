@@ -19,6 +19,13 @@ COMMANDS = {
     "report": "looking:report",
     "logs": "looking:logs",
     "diff": "looking:diff",
+    "shell": "shell:shell",
+    "resume": "recovering:resume",
+    "apply": "recovering:apply",
+    "undo": "recovering:undo",
+    "cancel": "recovering:cancel",
+    "answer": "recovering:answer",
+    "gc": "cleaning:gc",
 }
 """Each command's module and function, in the order of the help. A function returns its exit status, or None for 0."""
 

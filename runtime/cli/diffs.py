@@ -27,7 +27,7 @@ def show_diff(subject: Subject, number: int | None, *, as_json: bool) -> None:
     spans = [span for record in subject.records if (span := _span(record, number))]
     if subject.records and not spans:
         raise MeaError(_why_none(subject.records[0], number))
-    spans = spans or [(state.opened.tree, state.head)]
+    spans = spans or [(state.start, state.head)]
     for_a_person = sys.stdout.isatty() and not as_json
     try:
         with contextlib.closing(Store(subject.folder.project_state)) as store:

@@ -9,10 +9,12 @@ import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
+from ..errors import MeaError
 from ..events import Options
 from ..home import RunFolder, project_root
 from ..plan import Plan
 from ..report import load_report
+from ..resumption import Resumption
 from ..session import Session
 from ..state import State
 from . import output
@@ -32,7 +34,11 @@ def start(plan: Plan, project: str | Path, options: Options, limit: int | None =
     return drive(project_root(project), options, lambda session: session.start(plan, limit))
 
 
-def drive(root: Path, options: Options, work: Work) -> tuple[RunFolder, State]:
+def go_on(folder: RunFolder, how: Resumption) -> tuple[RunFolder, State]:
+    return drive(project_root(folder.project), None, lambda session: session.resume(folder, how))
+
+
+def drive(root: Path, options: Options | None, work: Work) -> tuple[RunFolder, State]:
     """Do `work` until it ends or is cancelled. Raises `KeyboardInterrupt` if that left no run to report on."""
     gc.freeze()
     session = asyncio.run(_drive(root, options, work))
@@ -43,12 +49,41 @@ def drive(root: Path, options: Options, work: Work) -> tuple[RunFolder, State]:
 
 
 def conclude(folder: RunFolder, state: State, *, as_json: bool) -> int:
+    while state.status == "waiting" and not as_json and sys.stdin and sys.stdin.isatty() and _ask(folder, state):
+        folder, state = go_on(folder, Resumption())
     report = load_report(folder, state)
     if as_json:
         output.show_json(report.model_dump())
     output.tell([[]])
     (output.tell if as_json else output.show)(summarise(folder, state, report))
     return _EXIT_STATUSES.get(report.status, 1)
+
+
+def _ask(folder: RunFolder, state: State) -> bool:
+    """Put the open questions to the person at the terminal. Returns whether any was answered."""
+    from ..control import deliver, reply
+
+    for number in _SIGNALS:
+        signal.signal(number, signal.default_int_handler)
+    answered = False
+    for asked in state.open_questions():
+        choices = f"{' / '.join(asked.choices)}; " if asked.choices else ""
+        output.tell(
+            [
+                [],
+                *([(line, "strong")] for line in asked.text.splitlines()),
+                [(f"({choices}Enter leaves it for later)", "faint")],
+            ]
+        )
+        while text := sys.stdin.readline().strip():
+            try:
+                deliver(folder, reply(state, asked.question, text))
+            except MeaError as error:
+                output.tell([[str(error)]])
+            else:
+                answered = True
+                break
+    return answered
 
 
 def _progress() -> Progress:
@@ -59,7 +94,7 @@ def _progress() -> Progress:
     return LiveProgress()
 
 
-async def _drive(root: Path, options: Options, work: Work) -> Session:
+async def _drive(root: Path, options: Options | None, work: Work) -> Session:
     progress = _progress()
     session = Session(root, options, progress.observe)
     task = asyncio.ensure_future(work(session))

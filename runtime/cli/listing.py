@@ -50,7 +50,7 @@ def _entry(folder: "RunFolder") -> dict[str, Any] | None:
     return {
         "run_id": folder.id,
         "status": state.status if driven else run_status(state, folder),
-        "applied": state.applied is not None,
+        "applied": state.applied,
         "contracts": len(state.contracts),
         "verified": len(state.with_status("verified")),
         "started": state.began,

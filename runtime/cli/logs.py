@@ -60,7 +60,7 @@ def _parts(subject: Subject, number: int | None, failed: bool) -> Iterator[_Part
         if not record.attempts:
             yield _Part(record.terms.id, None, record.status, record.reason, [])
     if not subject.records:
-        guards = [*state.opened.guards, *state.opened.end_guards]
+        guards = [*state.guards, *state.end_guards]
         found = [] if failed else [one for guard in guards for one in state.evidence_for(guard, state.head)]
         if (fault := evidence_at_fault(state)) and fault not in found:
             found.append(fault)
@@ -74,12 +74,15 @@ def _attempt(state: State, record: Record, attempt: Attempt) -> _Part:
         [_Command("run", spec.get("run") or spec.get("goal", ""), attempt.execution)] if attempt.execution else []
     )
     commands += [_check(state, evidence) for evidence in attempt_evidence(state, record, attempt)]
+    commands += [
+        _Command("compensate", spec["compensate"], one.execution) for one in attempt.compensations if one.execution
+    ]
     status = record.status if attempt is record.attempts[-1] else "failed"
     return _Part(record.terms.id, attempt.number, status, attempt.failure and attempt.failure.reason, commands)
 
 
 def _check(state: State, evidence: Evidence) -> _Command:
-    is_guard = evidence.check in (*state.opened.guards, *state.opened.end_guards)
+    is_guard = evidence.check in (*state.guards, *state.end_guards)
     return _Command("guard" if is_guard else "check", evidence.command, evidence.execution, evidence)
 
 

@@ -68,7 +68,7 @@ def interlude(state: State | None) -> str:
     """What the run does while no contract is under way."""
     if state is None:
         return "Taking a snapshot of the project"
-    if not all(state.holds(guard, state.opened.tree) for guard in state.opened.guards) and not state.landings:
+    if not all(state.holds(guard, state.start) for guard in state.guards) and not state.landings:
         return "Running the guards on the starting tree"
     if state.with_status(*OPEN):
         return "Starting contracts"
@@ -86,6 +86,8 @@ def news(state: State, line: events.Line) -> Iterator[News]:
         case events.Evicted():
             for eviction in event.evictions:
                 yield News([eviction.contract], eviction.status, f"taken out again: {eviction.failure.reason}")
+        case events.Asked():
+            yield News([event.contract or "the run"], "blocked", f"{event.text} (`mea answer --to {event.question}`)")
         case events.Skipped():
             alike: dict[str, list[str]] = {}
             for name, reason in event.reasons.items():
@@ -110,7 +112,10 @@ class PlainProgress:
         total, opened = len(state.contracts), state.opened
         if isinstance(line.event, events.Planned):
             contracts = count(len(line.event.contracts), "contract")
-            yield [f"Run {opened.run_id}: {contracts}, up to {opened.options.jobs} at once, in {opened.sandbox}"]
+            yield [f"Run {opened.run_id}: {contracts}, up to {state.options.jobs} at once, in {opened.sandbox}"]
+        if isinstance(line.event, events.Resumed) and line.event.purpose == "run":
+            self._ended = {name for name, record in state.contracts.items() if record.status not in OPEN}
+            yield [f"Run {opened.run_id} goes on: {len(state.landings):,} of {count(total, 'contract')} have landed"]
         for item in news(state, line):
             (self._ended.difference_update if item.status in OPEN else self._ended.update)(item.contracts)
             yield [f"[{len(self._ended):>{len(str(total))}}/{total}] ", *item.row()]

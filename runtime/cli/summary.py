@@ -12,7 +12,7 @@ from ..home import RunFolder, runs
 from ..ledger import read_log
 from ..report import ContractReport, Report
 from ..state import State
-from ..wording import count, quoted, some, tail
+from ..wording import UNDONE, count, quoted, some, tail
 from .output import Row, column, duration, padded, style_of
 
 _MOST = 10
@@ -39,6 +39,8 @@ def summarise(folder: RunFolder, state: State, report: Report, *, everything: bo
         *(_unlanded(report, status, most) for status in _HEADINGS),
         _dropped(report, most),
         _flaky(report, most),
+        _effects(report, most),
+        _setbacks(report),
         _ending(report, fault_output),
         _next_steps(report, _address(folder), gated=state.gated == state.head),
     ]
@@ -142,6 +144,33 @@ def _flaky(report: Report, most: int) -> Iterator[Row]:
         yield from _more(len(report.flaky) - most)
 
 
+def _effects(report: Report, most: int) -> Iterator[Row]:
+    """Only what a person may have to act on, or would not expect."""
+    statuses = {contract.id: contract.status for contract in report.contracts} if report.effects else {}
+    notable = [
+        effect for effect in report.effects if statuses[effect.contract] != "verified" and effect.outcome != "absent"
+    ]
+    if notable:
+        yield [("Outside effects of work that did not land", "warn")]
+        yield from (["  ", effect.contract, ": ", effect.outcome] for effect in notable[:most])
+        yield from _more(len(notable) - most)
+
+
+def _setbacks(report: Report) -> Iterator[Row]:
+    if report.reruns:
+        yield [
+            ("Reruns by cause: " + ", ".join(f"{cause} {number:,}" for cause, number in report.reruns.items()), "faint")
+        ]
+    if lost := [recovery for recovery in report.recoveries if recovery.contracts]:
+        attempts = count(sum(len(recovery.contracts) for recovery in lost), "attempt")
+        yield [
+            (
+                f"Lost to {count(len(lost), 'interruption')}: {attempts}, {duration(sum(one.seconds for one in lost))}",
+                "faint",
+            )
+        ]
+
+
 def _ending(report: Report, fault_output: str) -> Iterator[Row]:
     landed = [contract for contract in report.contracts if contract.status == "verified"]
     ended = report.finished or (time.time() if report.status == "running" else None)
@@ -152,7 +181,9 @@ def _ending(report: Report, fault_output: str) -> Iterator[Row]:
     if report.reason and report.reason != f"{count(len(report.contracts) - len(landed), 'contract')} did not land":
         yield [(report.reason[0].upper() + report.reason[1:].rstrip(".") + ".", "strong")]
         yield from _quote(fault_output, "  ")
-    if report.tree == report.start_tree:
+    if report.branch and not report.applied:
+        yield [("On the branch ", "good"), f"{report.branch}; {report.project} is as you left it."]
+    elif report.tree == report.start_tree:
         yield [f"Nothing was changed in {report.project}."]
     elif report.applied:
         files = count(len({path for contract in landed for path in contract.changed}), "file")
@@ -176,11 +207,16 @@ def _next_steps(report: Report, address: Sequence[str], *, gated: bool) -> Itera
         steps.append((_command("logs", address, "--failed"), "all of the output at fault"))
     if changed:
         steps.append((_command("diff", address), "what landed"))
-    if changed and gated and not report.applied and report.status != "running":
+    for question in [question for question in report.questions if question.open][:_MOST]:
+        steps.append(
+            (_command("answer", address, "--to", question.id, *question.choices[:1] or ["..."]), question.text)
+        )
+    partial = report.status in ("cancelled", "interrupted", "stopped")
+    if changed and (gated or partial) and not (report.applied or report.branch) and report.status != "running":
         steps.append((_command("apply", address), "write it to the project"))
-    if report.status in ("cancelled", "interrupted", "stopped"):
+    if (partial and report.reason != UNDONE) or (report.status == "blocked" and not gated):
         steps.append((_command("resume", address), "go on from here"))
-    elif failed and report.status != "running":
+    elif (failed or report.status == "blocked") and report.status != "running":
         steps.append((_command("resume", address, "--failed"), "try again what did not land"))
     if steps:
         yield [("Next", "strong")]

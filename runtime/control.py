@@ -1,0 +1,116 @@
+"""Acting on a run that exists: resume, apply, undo, cancel and answer."""
+
+import os
+import time
+from collections.abc import Sequence
+
+from . import inbox
+from .errors import MeaError
+from .events import Asked, Ended
+from .home import RunFolder, find_run, project_root
+from .ledger import Ledger, read_state
+from .report import Report, load_report
+from .resumption import Resumption
+from .session import Observer, Session
+from .state import State
+from .tasks import run_blocking
+
+APPROVAL_SECONDS = 3600
+
+_YES, _NO = ("y", "yes", "approve", "ok"), ("n", "no", "refuse", "deny")
+
+ProjectPath = str | os.PathLike[str]
+
+
+async def go_on(folder: RunFolder, how: Resumption, observer: Observer | None = None) -> Report:
+    session = Session(project_root(folder.project), observer=observer)
+    await session.resume(folder, how)
+    return load_report(folder, session.state)
+
+
+def _go_on(run_id: str | None, project: ProjectPath, how: Resumption) -> Report:
+    return run_blocking(go_on(find_run(run_id, project_root(project)), how))
+
+
+def resume(
+    run_id: str | None = None, project: ProjectPath = ".", *, failed: bool = False, repeat: Sequence[str] = ()
+) -> Report:
+    """Go on with a run, by default the project's latest. With `failed`, what did not land gets another turn."""
+    return _go_on(run_id, project, Resumption(failed=failed, repeat=tuple(repeat)))
+
+
+def apply(
+    run_id: str | None = None, project: ProjectPath = ".", *, branch: str | None = None, partial: bool = False
+) -> Report:
+    """Write what a run has verified to the project's folder, or to a new git branch."""
+    return _go_on(run_id, project, Resumption("apply", branch=branch, partial=partial))
+
+
+def undo(run_id: str | None = None, project: ProjectPath = ".") -> Report:
+    """Take a run's changes out of the project's folder, and compensate its outside effects."""
+    return _go_on(run_id, project, Resumption("undo"))
+
+
+def cancel(run_id: str | None = None, project: ProjectPath = ".") -> Report:
+    """End a run, and return once its sandboxes are dead. It can be resumed."""
+    cancel_run(folder := find_run(run_id, project_root(project)))
+    return load_report(folder)
+
+
+def answer(text: str, run_id: str | None = None, project: ProjectPath = ".", *, question: str | None = None) -> Report:
+    """Answer a run's question, and go on with the run if nothing else is driving it."""
+    folder = find_run(run_id, project_root(project))
+    if deliver(folder, reply(read_state(folder.ledger), question, text)):
+        return load_report(folder)
+    return run_blocking(go_on(folder, Resumption()))
+
+
+def cancel_run(folder: RunFolder) -> None:
+    if deliver(folder, inbox.Cancel()):
+        while folder.has_driver():
+            time.sleep(0.02)
+        return
+    with folder.owned():
+        ledger = Ledger(folder.ledger, lambda: None, lambda _lines: None)
+        try:
+            if ledger.state.applying:
+                raise MeaError(f"Run {folder.id} was interrupted while writing to the project. `mea resume` ends that.")
+            if ledger.state.status in ("running", "waiting"):
+                ledger.record(Ended(tree=ledger.state.head, status="cancelled"))
+                ledger.synced().result()
+        finally:
+            ledger.close()
+
+
+def deliver(folder: RunFolder, message: inbox.Message) -> bool:
+    """Whether a live driver took the message. If none did, it waits for the next."""
+    path = inbox.post(folder, message)
+    while path.exists() and folder.has_driver():
+        time.sleep(0.02)
+    return not path.exists()
+
+
+def reply(state: State, question: str | None, text: str, lasts: float = APPROVAL_SECONDS) -> inbox.Answer:
+    """`question` is a question's id or its contract's, and may be left out if only one is open."""
+    asked = _question(state, question)
+    if not text.strip():
+        raise MeaError(f"The answer is empty. The question is: {asked.text}")
+    if asked.binding is None:
+        return inbox.Answer(question=asked.question, text=text)
+    if (word := text.strip().lower()) not in (*_YES, *_NO):
+        raise MeaError(f"Answer yes or no, not {text[:80]!r}. The question is: {asked.text}")
+    approved = word in _YES
+    return inbox.Answer(
+        question=asked.question, text=text, approved=approved, expires=time.time() + lasts if approved else None
+    )
+
+
+def _question(state: State, name: str | None) -> Asked:
+    questions = state.open_questions()
+    if not questions:
+        raise MeaError(f"Run {state.opened.run_id} has no open question.")
+    named = [asked for asked in questions if name in (None, asked.question, asked.contract)]
+    if len(named) != 1:
+        listed = "".join(f"\n  {asked.question}: {asked.text}" for asked in questions)
+        raise MeaError(f"Say which question you answer, with --to. These are open:{listed}")
+    return named[0]

@@ -1,0 +1,60 @@
+"""Laying a run's landings again: without some of them, or on the user's folder as it is now."""
+
+from collections.abc import Mapping
+
+from .context import Context
+from .events import Evicted, Eviction, Failure, Landing
+from .merge import Conflict, merge
+from .retry import status_after
+from .wording import some
+
+
+def evict(context: Context, culprits: Mapping[str, Failure]) -> None:
+    """Take out the culprits, and whatever stood on their work."""
+    context.record(relaid(context, culprits, None))
+
+
+def relaid(context: Context, culprits: Mapping[str, Failure], folder: str | None) -> Evicted:
+    """With `folder`, that tree becomes the start, and the landings that were applied count as part of it."""
+    state = context.state
+    head, kept, evictions = folder or state.start, [], []
+    applied = {(landing.contract, landing.attempt) for landing in state.delivered_landings}
+    gone: dict[str, str] = {}
+    changed: dict[str, str] = {}
+    for landing in state.landings:
+        name, record = landing.contract, state.contracts[landing.contract]
+        attempt = record.attempts[-1]
+        settled = (name, landing.attempt) in applied if folder else landing.settled
+        failure = culprits.get(name) or _stood_on(context, name, gone, {} if settled else changed)
+        if not failure:
+            try:
+                if not settled:
+                    same = not gone and not folder
+                    head = landing.tree if same else merge(context.trees, attempt.base, head, attempt.branch or head)
+                kept.append(Landing(contract=name, attempt=landing.attempt, tree=head, settled=settled))
+                continue
+            except Conflict as conflict:
+                why = "which you have edited" if folder else "whose change was taken out"
+                failure = Failure(cause="evicted", reason=f"built on {some(conflict.paths)}, {why}")
+        gone[name] = gone[record.terms.group or name] = name
+        status = status_after(context.rules.contracts[name], record, failure)
+        if settled:
+            # Running it again would write over what the user has made of its work.
+            status = "failed"
+        else:
+            changed.update(dict.fromkeys(attempt.changed, name))
+        status = "stale" if status == "pending" else status
+        evictions.append(Eviction(contract=name, attempt=landing.attempt, failure=failure, status=status))
+    return Evicted(tree=head, evictions=evictions, kept=kept, start=folder)
+
+
+def _stood_on(context: Context, name: str, gone: dict[str, str], changed: dict[str, str]) -> Failure | None:
+    """`gone` maps evicted contracts and their groups, and `changed` their paths, to an evicted contract."""
+    for need in context.state.contracts[name].terms.needs:
+        if need in gone:
+            return Failure(cause="evicted", reason=f"needs {gone[need]}, which was taken out")
+    declared = context.rules.scopes[name].declared
+    for path, other in changed.items():
+        if declared.covers(path):
+            return Failure(cause="evicted", reason=f"declared {path}, and the change of {other} to it was taken out")
+    return None
