@@ -3,15 +3,19 @@
 import contextlib
 import os
 import resource
+import shutil
 import socket
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
 
+from . import seccomp
 from .conversation import Conversation, receive, send
-from .layout import HOSTNAME, Layout, refuse_links
-from .protocol import Launch, Outcome, SandboxError, Stop
+from .layout import HOSTNAME, Layout, private_folders, refuse_links
+from .limits import machine, resolve
+from .protocol import Launch, Limits, Outcome, SandboxError, Stop
 
 _OPEN_FILES = 16384
 _START = "import sys; sys.path.append(sys.argv.pop()); from sandbox.launcher import main; main()"
@@ -24,16 +28,30 @@ def _pair() -> tuple[socket.socket, socket.socket]:
     return ours, theirs
 
 
+def _session_leader() -> list[str]:
+    """Job control needs a session whose terminal is the command's own."""
+    if not (program := shutil.which("setsid", path="/usr/bin:/bin") or shutil.which("setsid")):
+        raise SandboxError("A terminal in the sandbox needs the program setsid. Install util-linux.")
+    return [program, "-c"]
+
+
 class _Launcher:
     """A launcher process, and its lanes that are free."""
 
     def __init__(self, program: str, staged: bool) -> None:
         self.control, theirs = _pair()
         self.idle: list[socket.socket] = []
+        self.in_cgroup = False
         python = [sys.executable, "-I", "-S", "-X", f"utf8={sys.flags.utf8_mode}", "-c", _START]
         with theirs:
             self.process = subprocess.Popen(
-                [*python, program, "staged" if staged else "plain", str(Path(__file__).absolute().parents[1])],
+                [
+                    *python,
+                    program,
+                    "staged" if staged else "plain",
+                    str(machine()[0] * 9 // 10),
+                    str(Path(__file__).absolute().parents[1]),
+                ],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 cwd="/",
@@ -47,7 +65,7 @@ class _Launcher:
             with contextlib.suppress(ConnectionError):
                 send(self.control, layout.root)
             try:
-                receive(self.control)
+                self.in_cgroup = receive(self.control)[1][0]
             except ConnectionResetError:  # It gave up before reading; the reason is still waiting.
                 receive(self.control)
         except BaseException:
@@ -78,7 +96,7 @@ class Bubblewrap:
     def __init__(self, program: str, state: Path, project: str, *, staged: bool = True) -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
-        self.features: frozenset[str] = frozenset({"ports"})
+        self._state, self._machine = os.path.abspath(state), os.uname().machine
         self.program, self.staged = program, staged
         self._lock = threading.Lock()
         self._closed = False
@@ -86,15 +104,19 @@ class Bubblewrap:
         self._layout = Layout(os.path.abspath(state), os.path.abspath(project), dict(os.environ))
         self.fingerprint = self._layout.fingerprint
         self._launcher.prepare(self._layout)
+        offered = {"cgroups": self._launcher.in_cgroup, "seccomp": self._machine in seccomp.ARCHITECTURES}
+        self.features = frozenset({"ports", "gpus", *[name for name, present in offered.items() if present]})
 
     def run(self, launch: Launch, stop: Stop | None = None) -> Outcome:
         if stop and stop.is_set:
             return Outcome("cancelled", None, b"")
-        request = self._request(launch)
         try:
+            default = resolve(Limits(), self._state)
+            limits = default if launch.limits == Limits() else resolve(launch.limits, self._state)
+            request = self._request(launch, limits, max(default.disk or 0, limits.disk or 0))
             launcher, lane = self._lane()
             try:
-                outcome = Conversation(lane, launch, stop).hold(request)
+                outcome = Conversation(lane, launch, limits, stop).hold(request)
             except BaseException:
                 lane.close()
                 raise
@@ -103,12 +125,13 @@ class Bubblewrap:
         with self._lock:
             if self._closed or outcome.ending != "exited":
                 lane.close()
-                return Outcome("cancelled", None, outcome.output) if outcome.ending == "exited" else outcome
+                return replace(outcome, ending="cancelled", exit_code=None) if outcome.ending == "exited" else outcome
             launcher.idle.append(lane)
         return outcome
 
-    def _request(self, launch: Launch) -> dict[str, object]:
-        steps, new_root = self._layout.steps(launch)
+    def _request(self, launch: Launch, limits: Limits, room: int) -> dict[str, object]:
+        """One `fallocate` of more than `room` would fill the disk before any watch could act, so it is refused."""
+        steps, new_root = self._layout.steps(launch, limits.memory or 0)
         if not self.staged:
             refuse_links(steps)
         options = ["--hostname", HOSTNAME, "--chdir", launch.cwd]
@@ -120,7 +143,17 @@ class Bubblewrap:
         if len(launch.ports) > 200 or not all(0 < port < 65536 for port in launch.ports):
             raise SandboxError("A sandbox can have up to 200 ports, each from 1 to 65535.")
         return {
-            "argv": list(launch.argv),
+            "argv": [*_session_leader(), *launch.argv] if launch.terminal and os.isatty(0) else list(launch.argv),
+            "filters": [
+                seccomp.program(self._machine, min((room >> 32) + 1, 1 << 30), pinned)
+                if "seccomp" in self.features
+                else b""
+                for pinned in (False, True)
+            ],
+            "private": private_folders(launch),
+            "memory": limits.memory,
+            "processes": limits.processes,
+            "cpus": launch.limits.cpus or 0,
             "options": options,
             "steps": steps,
             "new_root": new_root,

@@ -55,6 +55,10 @@ def mount(kind: str, target: str, flags: int, options: str = "") -> None:
     _checked(_libc.mount(name, os.fsencode(target), name, ctypes.c_ulong(flags), options.encode()), kind)
 
 
+def alias(source: str, target: str) -> None:
+    _checked(_libc.mount(source.encode(), target.encode(), None, ctypes.c_ulong(0x1000), None), target)
+
+
 def stop_propagation() -> None:
     """Keep this namespace's mounts from the host, and the host's later ones, which may be writable, from it."""
     _checked(_libc.mount(None, b"/", None, ctypes.c_ulong(0x4000 | 0x40000), None), "mount")

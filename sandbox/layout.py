@@ -13,8 +13,10 @@ from .toolchain import Toolchain, inside
 
 HOME = "/mea/home"
 HOSTNAME = "mea"
+GPU_FOLDER = "/dev"
 
-_PRIVATE = ("/tmp", "/var/tmp", "/mea", "/dev/shm")
+_GPU_CONTROLS = ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools")
+_PRIVATE = ("/mea", "/tmp", "/var/tmp", "/dev/shm")
 _PROJECT_PROGRAMS = (".venv/bin", "node_modules/.bin")
 _ETC = (
     "ld.so.cache ld-musl-* localtime timezone os-release debian_version protocols services mime.types locale.alias "
@@ -58,6 +60,22 @@ def _etc(user: str, group: str) -> list[Step]:
     return steps
 
 
+def _gpus(numbers: tuple[str, ...]) -> list[Step]:
+    if not numbers:
+        return []
+    for number in numbers:
+        if not (number.isdigit() and os.path.exists(f"{GPU_FOLDER}/nvidia{number}")):
+            raise SandboxError(f"This machine has no GPU {number!r}: /dev/nvidia{number} is missing.")
+    names = [*[f"nvidia{number}" for number in numbers], *_GPU_CONTROLS]
+    return [("device", f"/dev/{name}", path) for name in names if os.path.exists(path := f"{GPU_FOLDER}/{name}")]
+
+
+def private_folders(launch: Launch) -> list[str]:
+    """The folders that are in memory, but for those that the launch covers."""
+    targets = [os.path.normpath(mount.target) for mount in launch.mounts]
+    return [path for path in _PRIVATE if not _under(path, targets)]
+
+
 class Layout:
     def __init__(self, state: str, project: str, environ: Mapping[str, str]) -> None:
         self._project = project
@@ -78,7 +96,7 @@ class Layout:
         lasting = [step for step in self._tools if not _under(step[1], _PRIVATE)]
         self.root = [*_DEVICES, *_etc(user, group), *lasting, *points]
         self._fresh: list[Step] = [
-            *[("private", path, "") for path in _PRIVATE],
+            *[("alias", path, f"/mea/.{path[1:].replace('/', '-')}") for path in _PRIVATE[1:]],
             ("terminals", "/dev/pts", ""),
             ("folder", HOME, ""),
             *[step for step in self._tools if _under(step[1], _PRIVATE)],
@@ -100,11 +118,11 @@ class Layout:
                 steps.append(("hide", path, "") if isdir(path) else ("device", path, "/dev/null"))
         return steps
 
-    def steps(self, launch: Launch) -> tuple[list[Step], bool]:
+    def steps(self, launch: Launch, memory: int) -> tuple[list[Step], bool]:
         """The steps to add to the root, and whether they need mount points that the shared one lacks."""
-        own = [step for mount in launch.mounts for step in self._mount(mount)]
+        own = [step for mount in launch.mounts for step in self._mount(mount)] + _gpus(launch.gpus)
         bases = dict.fromkeys(step for mount in launch.mounts for step in self._venv_base(mount))
-        steps = [*self._fresh, *bases, *own]
+        steps = [("private", _PRIVATE[0], str(max(memory, 1 << 20))), *self._fresh, *bases, *own]
         return steps, not all(_under(step[1], (*_PRIVATE, self._project)) for step in (*bases, *own))
 
     def _venv_base(self, mount: Mount) -> list[Step]:
@@ -156,7 +174,9 @@ class Layout:
             if name in self._programs or join(self._project, os.path.dirname(name)) in targets
         ]
         path = ":".join([*[folder for folder in first if ":" not in folder], self._env["PATH"]])
-        return {**self._env, "PATH": path, **launch.env}
+        # CUDA numbers the GPUs that it can open from 0, whatever their numbers outside.
+        gpus = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(launch.gpus))))} if launch.gpus else {}
+        return {**self._env, "PATH": path, **gpus, **launch.env}
 
 
 def refuse_links(steps: list[Step]) -> None:

@@ -7,7 +7,8 @@ A step is `(kind, target, detail)`:
     data             a file that holds the text `detail`
     link             a symbolic link to `detail`
     folder           an empty folder
-    private          a new, writable file system in memory
+    private          a new, writable file system in memory, of `detail` bytes
+    alias            the new folder `detail` of a private file system, which is cheaper than another one
     hide             an empty, read-only folder over what was there
     terminals        a new set of pseudo-terminals
     overlay          `detail` is the scratch folder (or nothing) and the layers, joined by NUL
@@ -30,7 +31,7 @@ STAGE = "/sys"
 _SAFE = NO_SUID | NO_DEVICES
 _BINDS = {"ro": _SAFE | READ_ONLY, "rw": _SAFE, "device": NO_SUID | READ_ONLY}
 _FILE_SYSTEMS = {
-    "private": ("tmpfs", _SAFE, "mode=755"),
+    "private": ("tmpfs", _SAFE, "mode=755,size="),
     "hide": ("tmpfs", _SAFE | READ_ONLY, "mode=755"),
     "terminals": ("devpts", NO_SUID, "newinstance,ptmxmode=0666,mode=620"),
 }
@@ -82,6 +83,10 @@ def build(steps: list[Step], *, new_root: bool) -> None:
         kernel.mount("tmpfs", STAGE, _SAFE, "mode=755")
     for kind, target, detail in steps:
         try:
+            if kind == "alias":  # Both paths are mea's own, so no link can be on them.
+                os.mkdir(STAGE + detail, 0o755)
+                kernel.alias(STAGE + detail, STAGE + target)
+                continue
             with Handles() as handles:
                 _apply(kind, STAGE + target, detail, handles)
         except OSError as error:
@@ -99,7 +104,7 @@ def _apply(kind: str, path: str, detail: str, handles: Handles) -> None:
         kernel.bind(source, handles.made(path, folder=stat.S_ISDIR(os.fstat(source).st_mode)), _BINDS[kind])
     elif kind in _FILE_SYSTEMS:
         name, flags, options = _FILE_SYSTEMS[kind]
-        kernel.mount(name, f"/proc/self/fd/{handles.made(path)}", flags, options)
+        kernel.mount(name, f"/proc/self/fd/{handles.made(path)}", flags, options + detail)
     elif kind == "overlay":
         scratch, *layers = detail.split("\0")
         options = "userxattr,lowerdir=" + ":".join(map(handles.name, layers))
@@ -143,7 +148,7 @@ def as_arguments(steps: list[Step], handles: Handles, passed: list[int]) -> list
     """The same file system, made by bubblewrap. Descriptors for it are added to `passed`, at the number they get."""
     arguments = ["--dev", "/dev"]
     for kind, target, detail in steps:
-        if os.path.dirname(target) == "/dev" and kind in ("device", "link", "terminals"):
+        if os.path.dirname(target) == "/dev" and kind in ("device", "link", "terminals") and "nvidia" not in target:
             continue
         if kind in _OPTIONS:
             arguments += [_OPTIONS[kind], detail, target]
@@ -152,7 +157,7 @@ def as_arguments(steps: list[Step], handles: Handles, passed: list[int]) -> list
             passed.append(handles.holding(os.fsencode(detail)))
         elif kind == "folder":
             arguments += ["--dir", target]
-        elif kind == "private":
+        elif kind in ("private", "alias"):
             arguments += ["--tmpfs", target]
         elif kind == "hide":
             arguments += ["--tmpfs", target, "--remount-ro", target]
