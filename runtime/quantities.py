@@ -17,9 +17,9 @@ def seconds(text: str) -> float:
 def size(text: str) -> int:
     from pydantic import TypeAdapter, ValidationError
 
-    from .planvalues import Memory
+    from .planvalues import Size
 
     try:
-        return TypeAdapter(Memory).validate_python(text)
+        return TypeAdapter(Size).validate_python(text)
     except ValidationError:
         raise MeaError(f"{text[:40]!r} is not a size. Write it like 500M or 20G.") from None

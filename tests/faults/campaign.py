@@ -5,6 +5,7 @@
 It runs itself in private namespaces, where it can mount small disks and see every process that is left.
 """
 
+# ruff: noqa: E402
 import argparse
 import contextlib
 import json
