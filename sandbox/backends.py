@@ -27,9 +27,7 @@ def open_sandbox(
 
     `image` is for every launch that names none, and `needs` holds the features that launches will use.
     """
-    kind, colon, runtime = choice.partition(":")
-    if kind not in CHOICES or (colon and not (kind == "docker" and runtime)):
-        raise SandboxError(f"There is no sandbox named {choice!r}. Choose one of: {', '.join(CHOICES)}.")
+    kind, runtime = check_choice(choice)
     state.mkdir(mode=0o700, parents=True, exist_ok=True)
     some_images = "image" in needs
     if kind == "docker":
@@ -52,6 +50,14 @@ def open_sandbox(
         if sys.platform == "linux":
             print("mea: bubblewrap does not work here, so Docker is used. `mea doctor` says why.", file=sys.stderr)
         return sandbox
+
+
+def check_choice(choice: str) -> tuple[str, str]:
+    """The kind of back end, and the OCI runtime if one is named."""
+    kind, colon, runtime = choice.partition(":")
+    if kind not in CHOICES or (colon and not (kind == "docker" and runtime)):
+        raise SandboxError(f"There is no sandbox named {choice!r}. Choose one of: {', '.join(CHOICES)}.")
+    return kind, runtime
 
 
 def reclaim(state: Path) -> int:

@@ -50,7 +50,7 @@ class Docker:
             )
         self.name = f"docker:{runtime}" if runtime else "docker"
         self._hands = HANDS.get(info["Architecture"])
-        self.features = frozenset({"image", "memory"} if self.daemon.cgroups or self._is_watched else {"image"})
+        self.features = frozenset({"image", "gpus"})
         self.features |= {"ports"} if self._hands else set()
         self.features |= {"cgroups"} if self.daemon.cgroups else set()
         self.fingerprint = self._digest(image)

@@ -13,6 +13,8 @@ HOME = "/mea/home"
 HOSTNAME = "mea"
 PRIVATE = ("/tmp", "/var/tmp", "/mea", HOME)
 _LEAST_MEMORY = 6 << 20
+_READ_ONLY = ("/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger", "/dev")
+"""Docker's own list, and /dev, which root would own."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class Daemon:
             "CapDrop": ["ALL"],
             "SecurityOpt": ["no-new-privileges"],
             "ReadonlyRootfs": True,
+            "ReadonlyPaths": _READ_ONLY,
             "NetworkMode": "none",
             "IpcMode": "private",
             "UsernsMode": "host",  # A daemon's own remapping would give the output to another user.

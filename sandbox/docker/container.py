@@ -100,7 +100,8 @@ class Container:
     def _ask_to_end(self, pumps: Pumps, grace: float) -> None:
         if grace:
             with contextlib.suppress(APIError):  # `docker kill` would reach only the first process.
-                self.api.exec_start(self.api.exec_create(self.name, ["/bin/sh", "-c", "kill -TERM -1"]), detach=True)
+                signaller = self.api.exec_create(self.name, ["/bin/sh", "-c", "kill -TERM -1"])["Id"]
+                self.api.exec_start(signaller, detach=True)
             _readable([pumps.done], grace)
 
     def _kill(self) -> None:
@@ -113,7 +114,7 @@ class Container:
 
         if not self.hands:
             raise SandboxError("Network access from Docker needs a daemon on x86-64 or ARM64.")
-        program = self.api.exec_create(self.name, [HANDS_PATH], stdin=True, stderr=False)
+        program = self.api.exec_create(self.name, [HANDS_PATH], stdin=True, stderr=False)["Id"]
         with contextlib.closing(Stream(self.api.exec_start(program, socket=True))) as stream:
             ports = Ports(stream, self.hands, self.launch.ports)
             try:

@@ -1,8 +1,8 @@
 #!/bin/bash
-# The job of edits.py without mea. Usage: edits.sh LIST JOBS worktree|floor, in the project, with $SCRATCH set.
+# The job of edits.py without mea. Usage: edits.sh LIST JOBS worktree|floor|docker [IMAGE], in the project, with $SCRATCH set.
 set -eu
 
-list=$1 jobs=$2 way=$3
+list=$1 jobs=$2 way=$3 image=${4-}
 mapfile -t paths <"$list"
 
 sandbox=(bwrap --unshare-all --die-with-parent --new-session --cap-drop ALL --clearenv --setenv PATH /usr/bin:/bin)
@@ -27,6 +27,18 @@ worktree() {
     "${sandbox[@]}" --bind "$tree" /project sh -c "sed -i s/old/new/ $path"
     git -C "$tree" commit -q -m "Edit $path" -- "$path"
     "${sandbox[@]}" --ro-bind "$tree" /project sh -c "grep -q new $path"
+    read -r commit <".git/worktrees/$1/HEAD"
+    flock "$SCRATCH/merge.lock" git merge -q --no-edit "$commit"
+    twice git worktree remove --force "$tree"
+}
+
+docker() {
+    local path=${paths[$1]} tree=$SCRATCH/$1 commit
+    local run=(command docker run --rm --network none --cap-drop ALL --user "$UID" --workdir /project)
+    twice git worktree add -q --detach "$tree"
+    "${run[@]}" -v "$tree:/project" "$image" sh -c "sed -i s/old/new/ $path"
+    git -C "$tree" commit -q -m "Edit $path" -- "$path"
+    "${run[@]}" -v "$tree:/project:ro" "$image" sh -c "grep -q new $path"
     read -r commit <".git/worktrees/$1/HEAD"
     flock "$SCRATCH/merge.lock" git merge -q --no-edit "$commit"
     twice git worktree remove --force "$tree"

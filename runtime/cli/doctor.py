@@ -1,0 +1,128 @@
+"""`mea doctor`: which sandboxes work on this machine, shown by running the conformance suite on each."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ...sandbox.protocol import SandboxError
+from ..errors import MeaError
+from ..home import home
+from . import output
+from .flags import Image, Json
+
+_AT_ONCE = 4
+
+
+@dataclass
+class Result:
+    name: str
+    verdict: str
+    shows: str
+    detail: str
+    remedy: str | None
+
+
+@dataclass
+class Examination:
+    sandbox: str
+    error: str | None = None
+    """Why it could not be opened, with the remedy."""
+    features: list[str] = field(default_factory=list)
+    probes: list[Result] = field(default_factory=list)
+
+    @property
+    def failures(self) -> list[Result]:
+        return [result for result in self.probes if result.verdict == "fail"]
+
+
+def doctor(
+    sandbox: Annotated[
+        str, Option("--sandbox", metavar="bwrap|docker[:RUNTIME]", show_default=False, help="Examine only this one.")
+    ] = "auto",
+    image: Image = None,
+    as_json: Json = False,
+) -> int:
+    """Test the sandboxes on this machine, and give the remedy for each failure."""
+    from ...sandbox.backends import check_choice
+
+    try:
+        check_choice(sandbox)
+    except SandboxError as error:
+        raise MeaError(str(error)) from error
+    choices = [sandbox] if sandbox != "auto" else ["docker"] if image else ["bwrap", "docker"]
+    found = [examine(choice, image, home()) for choice in choices]
+    working = [one.sandbox for one in found if not one.error]
+    auto = _auto(image) if sandbox != "auto" else next(iter(working), None)
+    healthy = bool(working) and not any(one.failures for one in found)
+    if as_json:
+        output.show_json({"healthy": healthy, "auto": auto, "state": str(home()), "sandboxes": list(map(asdict, found))})
+    else:
+        verdict = f"`--sandbox auto` chooses {auto}." if auto else "`--sandbox auto` finds no sandbox that works."
+        output.show([*(row for one in found for row in _rows(one)), [verdict]])
+    return 0 if healthy else 1
+
+
+@contextlib.contextmanager
+def _no_project() -> Iterator[str]:
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="mea-doctor-") as folder:
+        yield folder
+
+
+def _auto(image: str | None) -> str | None:
+    from ...sandbox.backends import open_sandbox
+
+    with contextlib.suppress(SandboxError), _no_project() as project:
+        (sandbox := open_sandbox("auto", home(), project, image=image)).close()
+        return sandbox.name
+    return None
+
+
+def examine(choice: str, image: str | None, state: Path) -> Examination:
+    from concurrent.futures import ThreadPoolExecutor
+
+    from ...sandbox import conformance
+    from ...sandbox.backends import open_sandbox
+
+    opener = functools.partial(open_sandbox, choice, image=image)
+    try:
+        with _no_project() as project:
+            (sandbox := opener(state, project)).close()
+    except SandboxError as error:
+        return Examination(choice, str(error))
+    # In the state folder, since its file system decides what works.
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        findings = list(pool.map(lambda probe: conformance.examine(probe, opener, state), conformance.PROBES))
+    results = [
+        Result(
+            one.probe.name,
+            one.verdict,
+            (one.probe.check.__doc__ or "").partition("\n")[0],
+            one.detail,
+            one.probe.remedy if one.verdict == "fail" else None,
+        )
+        for one in findings
+    ]
+    return Examination(choice, None, sorted(sandbox.features), results)
+
+
+def _rows(found: Examination) -> Iterator[output.Row]:
+    title: tuple[str, output.Style] = (found.sandbox, "strong")
+    if found.error:
+        yield [title, ": ", ("not available", "warn")]
+        yield from ([f"  {line}"] for line in found.error.splitlines())
+        return
+    passed = sum(result.verdict == "pass" for result in found.probes)
+    yield [title, ": ", (f"{passed} of {passed + len(found.failures)} probes pass", "bad" if found.failures else "good")]
+    yield ["  overlays  ", "yes" if "overlay" in found.features else "no; snapshots are copies"]
+    yield ["  cgroups   ", "yes" if "cgroups" in found.features else "no; limits are enforced by polling"]
+    for result in found.failures:
+        yield ["  ", ("fail", "bad"), f"      {result.name}: {result.shows}"]
+        yield ["            ", (result.detail[:400], "faint")]
+        yield [f"            {result.remedy}"]
