@@ -6,96 +6,30 @@ import socket
 import stat
 import tempfile
 import threading
-import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-from .files import remove
-from .protocol import OUTPUT_LIMIT, Bind, Launch, Mount, Outcome, Overlay, Sandbox, SandboxError, Stop
+from . import probes_canaries, probes_limits, probes_streams
+from .protocol import OUTPUT_LIMIT, Bind, Launch, Outcome, Overlay, SandboxError, Stop
+from .rig import BROKEN, PROBES, STORAGE, UNSAFE, Finding, Opener, Probe, ProbeError, Rig, examine, expect, probe
 
-Opener = Callable[[Path, str], Sandbox]
-"""Opens a back end, given a state folder and a project."""
-
-_UNSAFE = "Run no untrusted work on this back end. Upgrade it, or choose another with --sandbox."
-_BROKEN = "Upgrade this back end, or choose another with --sandbox."
-_STORAGE = "Set MEA_HOME to a folder on a local file system such as ext4, XFS or Btrfs."
-
-
-class ProbeError(Exception):
-    """A back end did not behave as it must."""
-
-
-@dataclass(frozen=True)
-class Rig:
-    """A back end, with a project whose snapshot is the folder `tree`."""
-
-    sandbox: Sandbox
-    state: Path
-    project: Path
-    tree: Path
-
-    def run(self, script: str, *mounts: Mount, timeout: float = 60, stop: Stop | None = None, **env: str) -> Outcome:
-        mounts = mounts or (self.snapshot(),)
-        return self.sandbox.run(Launch(("sh", "-c", script), str(self.project), mounts, timeout, env), stop)
-
-    def snapshot(self, *, writable: bool = True) -> Bind:
-        return Bind(str(self.tree), str(self.project), writable)
-
-    def holds(self, *conditions: str, mounts: tuple[Mount, ...] = (), **env: str) -> None:
-        """Each shell condition is true, in turn, in one sandbox."""
-        script = "\n".join(f"( {condition} ) || exit {n}" for n, condition in enumerate(conditions, 1))
-        outcome = self.run(script, *mounts, timeout=60, stop=None, **env)
-        failed = dict(enumerate(conditions, 1)).get(outcome.exit_code or 0, script)
-        expect(outcome.exit_code == 0, f"`{failed}` is false inside: {outcome}")
-
-
-@dataclass(frozen=True)
-class Probe:
-    name: str
-    remedy: str
-    needs: str | None
-    check: Callable[[Rig], None]
-
-
-@dataclass(frozen=True)
-class Finding:
-    probe: Probe
-    verdict: Literal["pass", "fail", "skip"]
-    detail: str = ""
-
-
-PROBES: list[Probe] = []
-
-
-def probe(remedy: str, needs: str | None = None) -> Callable[[Callable[[Rig], None]], None]:
-    return lambda check: PROBES.append(Probe(check.__name__, remedy, needs, check))
-
-
-def examine(probe: Probe, opener: Opener, folder: Path) -> Finding:
-    """Run one probe on a back end of its own, in a temporary folder below `folder`."""
-    top = Path(tempfile.mkdtemp(prefix="probe-", dir=folder)).resolve()
-    state, project = top / "state", top / "project"
-    try:
-        (state / "tree").mkdir(parents=True)
-        project.mkdir()
-        with contextlib.closing(opener(state, str(project))) as sandbox:
-            if probe.needs and probe.needs not in sandbox.features:
-                return Finding(probe, "skip", f"this back end has no {probe.needs} here")
-            probe.check(Rig(sandbox, state, project, state / "tree"))
-    except (ProbeError, SandboxError, OSError) as error:
-        return Finding(probe, "fail", str(error))
-    finally:
-        remove(top)
-    return Finding(probe, "pass")
-
-
-def expect(condition: object, fault: object) -> None:
-    if not condition:
-        raise ProbeError(str(fault))
+__all__ = [
+    "PROBES",
+    "Finding",
+    "Opener",
+    "Probe",
+    "ProbeError",
+    "Rig",
+    "examine",
+    "expect",
+    "probe",
+    "probes_canaries",
+    "probes_limits",
+    "probes_streams",
+    "processes_with",
+]
 
 
 @contextlib.contextmanager
@@ -117,7 +51,7 @@ def processes_with(mark: str) -> list[int]:
     return found
 
 
-@probe(_BROKEN)
+@probe(BROKEN)
 def results(rig: Rig) -> None:
     """Exit codes, signals and interleaved output come back, and standard input is empty."""
     outcome = rig.run("echo a; echo b >&2; cat; printf '\\377'; exit 3")
@@ -127,7 +61,7 @@ def results(rig: Rig) -> None:
     expect((outcome := rig.sandbox.run(Launch(("no-such-program",), "/", (), 60))).exit_code == 127, outcome)
 
 
-@probe(_BROKEN)
+@probe(BROKEN)
 def faults(rig: Rig) -> None:
     """A fault of the sandbox is never taken for the command's, nor the other way round."""
     with _refused("a missing source"):
@@ -137,7 +71,7 @@ def faults(rig: Rig) -> None:
     expect((outcome := rig.run("echo 'bwrap: execvp x: failed'; exit 1")).exit_code == 1, outcome)
 
 
-@probe(_UNSAFE)
+@probe(UNSAFE)
 def writes(rig: Rig) -> None:
     """Only writable mounts can be changed, and what is written belongs to the user."""
     rig.holds("echo x > file", f"[ $(id -u) = {os.getuid()} ]")
@@ -146,7 +80,7 @@ def writes(rig: Rig) -> None:
     rig.holds(*[f"! [ -w {path} ]" for path in folders], "! rm -f file", mounts=(rig.snapshot(writable=False),))
 
 
-@probe(_UNSAFE)
+@probe(UNSAFE)
 def privileges(rig: Rig) -> None:
     """A command has no capability, can gain none, and cannot change the kernel's settings."""
     rig.holds(
@@ -156,7 +90,7 @@ def privileges(rig: Rig) -> None:
     )
 
 
-@probe(_UNSAFE)
+@probe(UNSAFE)
 def host_is_hidden(rig: Rig) -> None:
     """The live project, the state, and the host's sockets, processes and network are out of reach."""
     (rig.project / "live").touch()
@@ -170,14 +104,14 @@ def host_is_hidden(rig: Rig) -> None:
     rig.holds("[ -d /data/state ]", "! [ -e /data/state/tree ]", "! [ -e /data/project/live ]", mounts=wider)
 
 
-@probe(_UNSAFE)
+@probe(UNSAFE)
 def private_folders(rig: Rig) -> None:
     """HOME and the temporary folders are writable, and each launch has its own."""
     for _ in range(2):
         rig.holds(*[f"! [ -e {path}/mark ] && touch {path}/mark" for path in ("$HOME", "/tmp", "/var/tmp", "/dev/shm")])
 
 
-@probe(_UNSAFE)
+@probe(UNSAFE)
 def environment(rig: Rig) -> None:
     """A launch's variables arrive as they are, and are gone in the next."""
     value = "a b\n'$x' \udcff"
@@ -187,7 +121,7 @@ def environment(rig: Rig) -> None:
         rig.run("true", V="x\0--setenv\0W\0y")
 
 
-@probe(_UNSAFE)
+@probe(UNSAFE)
 def links_redirect_nothing(rig: Rig) -> None:
     """A symbolic link in the project is never followed to mount from or onto somewhere else."""
     (outside := rig.state.parent / "outside").mkdir()
@@ -204,7 +138,7 @@ def links_redirect_nothing(rig: Rig) -> None:
     expect(os.listdir(outside) == ["sub"], "a mount point was made on the host")
 
 
-@probe(_UNSAFE)
+@probe(UNSAFE)
 def no_survivors(rig: Rig) -> None:
     """Nothing outlives a launch that exits, times out or is cancelled, however early."""
     mark = uuid.uuid4().hex
@@ -220,7 +154,7 @@ def no_survivors(rig: Rig) -> None:
         expect(not processes_with(mark), "a process outlived its sandbox")
 
 
-@probe(_BROKEN)
+@probe(BROKEN)
 def bounded_output(rig: Rig) -> None:
     """Long output keeps its head and tail, and says what was left out."""
     output = rig.run("echo head; head -c 20000000 /dev/zero; echo tail").output
@@ -228,20 +162,19 @@ def bounded_output(rig: Rig) -> None:
     expect(output.startswith(b"head") and output.endswith(b"tail\n") and b"left out" in output, "it was cut wrongly")
 
 
-@probe(_BROKEN)
+@probe(BROKEN)
 def threads(rig: Rig) -> None:
     """Launches overlap, and one is unharmed when the thread that started another ends."""
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(lambda: rig.run("touch up; until [ -e go ]; do sleep 0.01; done"))
-        while not ((rig.tree / "up").exists() or waiting.done()):
-            time.sleep(0.005)
+        rig.wait_for("up", waiting)
         with ThreadPoolExecutor(1) as brief:
             brief.submit(rig.holds, "[ -e up ]").result()
         rig.holds("touch go")
         expect(waiting.result().exit_code == 0, waiting.result())
 
 
-@probe(_STORAGE, needs="overlay")
+@probe(STORAGE, needs="overlay")
 def overlays(rig: Rig) -> None:
     """Writes go to the upper folder, which then serves as a layer, whatever the paths hold."""
     odd = rig.state / "a:b,c d\\e\udcff"

@@ -68,7 +68,7 @@ def test_as_an_ordinary_user(probe, staged, findings_as_user):
 
 def test_a_back_end_that_runs_nothing_fails_every_probe_it_is_asked(tmp_path):
     class Failing:
-        features = frozenset({"overlay"})
+        features = frozenset({"overlay", "ports"})
 
         def run(self, launch, stop=None):
             return Outcome("exited", 1, b"")
