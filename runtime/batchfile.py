@@ -1,0 +1,147 @@
+"""Reads a batch: JSON Lines, one job a line. A bad line is a result of its own, so that it stops no other."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
+
+from .errors import MeaError
+from .plan import Plan
+from .planfile import load_plan, parse_plan
+from .planvalues import shown
+
+MAX_FILE_BYTES = 64 * 2**20
+MAX_JOBS = 100_000
+MAX_ID = 200
+
+
+class BatchJob(BaseModel):
+    """A project and what to do to it."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+
+    id: str = ""
+    """`read_jobs` derives a missing one from the rest, so that it survives the moving of lines."""
+    project: str | None = None
+    git: str | None = None
+    ref: str | None = None
+    """A branch, tag or commit of `git`."""
+    plan: str | dict[str, Any] | None = None
+    """A plan file's path, or the plan itself."""
+    task: str | dict[str, Any] | None = None
+    """A task's text, or a plan's whole `task` table."""
+    agent: str | None = None
+    model: str | None = None
+    max_rounds: int | None = None
+
+    @field_validator("id", mode="before")
+    @classmethod
+    def _number_as_text(cls, value: Any) -> Any:
+        return str(value) if type(value) is int else value
+
+    @field_validator("project", "git", "ref", "plan", "task")
+    @classmethod
+    def _usable(cls, value: Any) -> Any:
+        if isinstance(value, str) and (not value.strip() or "\0" in value):
+            raise ValueError("it is empty, or holds a null character")
+        if isinstance(value, str):
+            os.fsencode(value)
+        return value
+
+    @model_validator(mode="after")
+    def _whole(self) -> Self:
+        for one, other in (("project", "git"), ("plan", "task")):
+            if (getattr(self, one) is None) == (getattr(self, other) is None):
+                raise ValueError(f"give exactly one of {one!r} and {other!r}")
+        for key, owner in (("ref", "git"), ("agent", "task"), ("model", "task"), ("max_rounds", "task")):
+            if getattr(self, key) is not None and getattr(self, owner) is None:
+                raise ValueError(f"{key!r} goes only with {owner!r}")
+        if len(self.id) > MAX_ID or not self.id.isprintable():
+            raise ValueError(f"an id is at most {MAX_ID} printable characters")
+        if self.git and (self.git.startswith("-") or "::" in self.git.partition("/")[0].partition("[")[0]):
+            raise ValueError("'git' is a URL or a path, and not an option or a remote helper")
+        if self.ref and self.ref.startswith("-"):
+            raise ValueError("'ref' is a branch, a tag or a commit")
+        return self
+
+    @property
+    def digest(self) -> str:
+        """Changes with what the line asks for."""
+        asked = self.model_dump(exclude={"id"}, exclude_none=True)
+        return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:12]
+
+    def load(self, folder: Path) -> Plan:
+        """The job's plan. A relative path starts at `folder`. Raises `MeaError`."""
+        if isinstance(self.plan, str):
+            return load_plan(folder / os.path.expanduser(self.plan))
+        if self.plan is not None:
+            return parse_plan(self.plan, "its plan")
+        table = self.task if isinstance(self.task, dict) else {"text": self.task}
+        beside = self.model_dump(include={"agent", "model", "max_rounds"}, exclude_none=True)
+        return parse_plan({"task": table | beside}, "its task")
+
+
+@dataclass(frozen=True)
+class BadLine:
+    number: int
+    reason: str
+
+    @property
+    def id(self) -> str:
+        return f"line {self.number}"
+
+
+def read_jobs(text: str | bytes) -> list[BatchJob | BadLine]:
+    """One entry for each line that is not blank. Ids are unique. Raises `MeaError` only for a batch that is too big."""
+    data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
+    if len(data) > MAX_FILE_BYTES:
+        raise MeaError(f"The batch is over the limit of {MAX_FILE_BYTES >> 20} MiB. Split it.")
+    lines = [(number, line) for number, line in enumerate(data.splitlines(), 1) if line.strip()]
+    if len(lines) > MAX_JOBS:
+        raise MeaError(f"The batch has {len(lines):,} lines, over the limit of {MAX_JOBS:,}. Split it.")
+    entries: list[BatchJob | BadLine] = []
+    first: dict[str, int] = {}
+    for number, line in lines:
+        entry = _entry(number, line)
+        if (earlier := first.setdefault(entry.id, number)) != number:
+            entry = BadLine(number, f"line {earlier} is already the job {shown(entry.id)}; give each its own 'id'")
+        entries.append(entry)
+    return entries
+
+
+def _entry(number: int, line: bytes) -> BatchJob | BadLine:
+    try:
+        data = json.loads(line.decode("utf-8-sig"), object_pairs_hook=_without_repeats)
+        if not isinstance(data, dict):
+            return BadLine(number, "a line is one JSON object, with 'project' or 'git', and 'plan' or 'task'")
+        job = BatchJob.model_validate(data)
+    except ValidationError as error:
+        return BadLine(number, _problem(error))
+    except UnicodeDecodeError:
+        return BadLine(number, "it is not UTF-8 text; save the file as UTF-8")
+    except json.JSONDecodeError as error:
+        return BadLine(number, f"it is not JSON: {error.msg} at column {error.colno}; write each job on one line")
+    except (ValueError, RecursionError) as error:
+        return BadLine(number, f"it can't be read: {error}")
+    return job if job.id else job.model_copy(update={"id": f"job-{job.digest}"})
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table:
+            raise ValueError(f"the key {shown(key)} is there twice")
+        table[key] = value
+    return table
+
+
+def _problem(error: ValidationError) -> str:
+    problem = error.errors(include_url=False)[0]
+    key = f"key {shown(problem['loc'][0])}: " if problem["loc"] else ""
+    if problem["type"] == "extra_forbidden":
+        return f"{key}it is unknown; the keys are {', '.join(BatchJob.model_fields)}"
+    return key + str(problem.get("ctx", {}).get("error", problem["msg"]))
