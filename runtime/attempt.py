@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 
-from ..sandbox.snapshots import View
+from ..sandbox.protocol import Outcome
+from ..sandbox.snapshots import Capture, View
 from ..scheduler.placement import WorkerLostError
 from .audit import Auditor
 from .blame import failure_of
 from .context import Context
 from .effects import approval_for, inquire
 from .events import Executed, Failed, Failure, Observed, Skipped, Started
+from .jobs import execution_of
 from .mergequeue import MergeQueue
 from .plan import Contract
 from .retry import is_unrepeatable, status_after
@@ -30,7 +32,7 @@ async def attempt(
     if record.status != "observed" and not _begin(context, contract):
         return record.status == "cancelled"
     current = record.attempts[-1]
-    failure = None if current.branch else await _execute(context, contract, current)
+    failure = None if current.branch else await _execute(context, auditor, contract, current)
     branch = current.branch or current.base
     failure = failure or await (inquire if current.inquiry else _audit)(context, auditor, contract, branch)
     if not failure:
@@ -41,6 +43,8 @@ async def attempt(
         context.record(
             Failed(tree=branch, contract=contract.id, attempt=current.number, failure=failure, status=status)
         )
+    else:
+        context.reuse.keep(context.state, contract, context.rules.scopes[contract.id], record)
     return True
 
 
@@ -66,25 +70,33 @@ def _begin(context: Context, contract: Contract) -> bool:
     return True
 
 
-async def _execute(context: Context, contract: Contract, current: Attempt) -> Failure | None:
+async def _execute(context: Context, auditor: Auditor, contract: Contract, current: Attempt) -> Failure | None:
     """Run the Executor on a snapshot, and record its change as a branch."""
     assert contract.run
     scope = context.rules.scopes[contract.id]
     view = context.views.for_executor(scope, current.base)
-    job = context.jobs.for_executor(contract.run, contract, scope, view, context.rules.identity(contract.id))
-    if contract.acts_outside:
-        await context.synced()  # No effect may exist that a resume would not know to look for.
-    try:
-        result, execution = await context.submit(job, contract.locks)
-    except WorkerLostError as error:
-        return Failure(cause="lost", reason=f"its worker was lost: {error}")
-    captured = (view.tree, result.capture.tree) if result.capture else None
+    if reused := context.reuse.find(context.state, contract, scope, view):
+        auditor.recall(reused.evidence)
+        result = Result("local", "", current.began, current.began, Outcome("exited", 0, b""), Capture(reused.tree))
+        execution = execution_of(result, context.ledger.keep)
+    else:
+        job = context.jobs.for_executor(contract.run, contract, scope, view, context.rules.identity(contract.id))
+        if contract.acts_outside:
+            await context.synced()  # No effect may exist that a resume would not know to look for.
+        try:
+            result, execution = await context.submit(job, contract.locks)
+        except WorkerLostError as error:
+            return Failure(cause="lost", reason=f"its worker was lost: {error}")
+    executed = Executed(
+        tree=current.base,
+        contract=contract.id,
+        attempt=current.number,
+        execution=execution,
+        captured=(view.tree, result.capture.tree) if result.capture else None,
+        reused=reused and reused.run,
+    )
     with context.ledger.together():
-        context.record(
-            Executed(
-                tree=current.base, contract=contract.id, attempt=current.number, execution=execution, captured=captured
-            )
-        )
+        context.record(executed)
         return _observe(context, contract, current, view, result)
 
 

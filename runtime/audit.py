@@ -46,6 +46,10 @@ class Auditor:
         await gather((self.prove(check, tree, stage) for check in unproved), limit=state.options.jobs)
         return [check for check in unproved if not state.holds(check.key, tree)]
 
+    def recall(self, evidence: Iterable[Evidence]) -> None:
+        """Passes of hermetic checks in an earlier run, which hold wherever the check would see the same."""
+        self._hermetic.update(((one.check, one.view), one) for one in evidence)
+
     def expire(self) -> None:
         """Stop counting the passes whose time is up, so that their checks run again."""
         if lapsed := self._context.state.lapsed(now := time.time()):
@@ -79,7 +83,7 @@ class Auditor:
             self._context.record(evidence)
             if evidence.verdict != "pass":
                 self._failures[check.key, tree] = evidence
-            elif check.scope.hermetic and not check.check.expires:
+            elif check.scope.hermetic and not (check.check.expires or check.check.network):
                 self._hermetic[check.key, evidence.view] = evidence
             if evidence.verdict != "inconclusive" or not remaining:
                 return evidence

@@ -13,6 +13,7 @@ from ..sandbox.files import locked, remove
 from ..sandbox.snapshots.pool import reclaim
 from ..sandbox.store import EMPTY, Store
 from ..sandbox.trees import Trees
+from . import reuse
 from .errors import MeaError
 from .home import RunFolder
 from .ledger import erase_logs, read_state
@@ -138,6 +139,7 @@ def _tidy(project: Path, cutoff: float) -> None:
                     remove(base)
             if not roots:
                 remove(project / "stat-cache")
+                remove(project / reuse.FILE)
             store.sweep(keep)
 
 

@@ -15,6 +15,7 @@ from .events import Execution
 from .jobs import Jobs, execution_of
 from .ledger import Ledger, digest
 from .plan import Contract, Plan
+from .reuse import Reuse
 from .state import State
 from .views import Scope, Views
 from .worker import Job, Result
@@ -57,6 +58,9 @@ class Context:
         self.ledger, self.trees, self.rules, self.views = ledger, trees, rules, rules.views
         self.record = ledger.record
         self.jobs, self.placement = jobs, placement
+        self.reuse = Reuse(trees, rules.plan)
+        self.pool: contextlib.AbstractAsyncContextManager[object] = contextlib.nullcontext()
+        """Held around each job, for runs that share their workers."""
         self.changed = asyncio.Event()
         """Set when there may be something new to start."""
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -70,6 +74,7 @@ class Context:
         async with contextlib.AsyncExitStack() as held:
             for name in sorted(set(locks)):
                 await held.enter_async_context(self._locks[name])
+            await held.enter_async_context(self.pool)
             result = await self.placement.submit(job)
         if result.fault or (result.outcome and result.outcome.exit_code):
             self._require_room()

@@ -45,6 +45,7 @@ class Options(Data, kw_only=True):
     ray: str | None = None
     apply: bool = True
     atomic: bool = False
+    reuse: bool = True
 
 
 class Survey(Data, kw_only=True):
@@ -179,6 +180,8 @@ class Executed(AttemptEvent, kw_only=True):
     execution: Execution
     captured: tuple[str, str] | None = None
     """What it was shown and what it left, so that a change that is refused can still be looked at."""
+    reused: str | None = None
+    """The earlier run whose result stands in for running the command."""
 
 
 class Observed(AttemptEvent, kw_only=True):

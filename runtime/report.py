@@ -50,6 +50,8 @@ class AttemptReport(_Ran):
     number: int
     inquiry: bool
     """Nothing ran: its checks were asked whether an earlier attempt took effect."""
+    reused: str | None
+    """Nothing ran: it has the result of this earlier run."""
     landed: float | None
     base: str
     branch: str | None
@@ -255,6 +257,7 @@ def _attempt(state: State, record: Record, attempt: Attempt) -> dict:
     return {
         **(_execution(attempt.execution) if attempt.execution else {"started": attempt.began}),
         "number": attempt.number,
+        "reused": attempt.reused,
         "inquiry": attempt.inquiry,
         "landed": attempt.landed,
         "base": attempt.base,

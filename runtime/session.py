@@ -59,7 +59,15 @@ def plain_errors() -> Iterator[None]:
 class Session:
     """One process's time as the driver of one run. A cancellation of `start` or `resume` is recorded, then raised."""
 
-    def __init__(self, root: Path, options: Options | None = None, observer: Observer | None = None) -> None:
+    def __init__(
+        self,
+        root: Path,
+        options: Options | None = None,
+        observer: Observer | None = None,
+        pool: asyncio.Semaphore | None = None,
+    ) -> None:
+        """`options` are for `start`. Sessions with one `pool` run no more jobs between them than it has places."""
+        self._pool = pool
         self.folder: RunFolder | None = None
         self.state: State | None = None
         self._root, self._options, self._observer = root, options, observer
@@ -213,6 +221,8 @@ class Session:
             context.record(Ended(tree=context.state.head, status=status, reason=reason))
             await context.synced()
 
+        self._resources.callback(context.reuse.close)
+        context.pool = self._pool or context.pool
         try:
             ending = await self._until_told(context, adopt)
         except asyncio.CancelledError:

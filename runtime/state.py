@@ -45,6 +45,7 @@ class Attempt(Data, kw_only=True):
     approval: str | None = None
     execution: Execution | None = None
     captured: tuple[str, str] | None = None
+    reused: str | None = None
     branch: str | None = None
     diff: str | None = None
     changed: list[str] = []
@@ -114,6 +115,7 @@ class State(Data, kw_only=True):
     updated: float
     options: Options
     survey: Survey
+    environment: str
     surroundings: str
     guards: list[str]
     end_guards: list[str]

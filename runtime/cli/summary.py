@@ -40,7 +40,7 @@ def summarise(folder: RunFolder, state: State, report: Report, *, everything: bo
         _dropped(report, most),
         _flaky(report, most),
         _effects(report, most),
-        _setbacks(report),
+        _tallies(report),
         _ending(report, fault_output),
         _next_steps(report, _address(folder), gated=state.gated == state.head),
     ]
@@ -156,7 +156,11 @@ def _effects(report: Report, most: int) -> Iterator[Row]:
         yield from _more(len(notable) - most)
 
 
-def _setbacks(report: Report) -> Iterator[Row]:
+def _tallies(report: Report) -> Iterator[Row]:
+    if reused := sum(bool(one.attempts and one.attempts[-1].reused) for one in report.contracts):
+        yield [
+            (f"{count(reused, 'hermetic contract')} had the same inputs as in an earlier run, and did not run", "faint")
+        ]
     if report.reruns:
         yield [
             ("Reruns by cause: " + ", ".join(f"{cause} {number:,}" for cause, number in report.reruns.items()), "faint")

@@ -14,6 +14,7 @@ def opened(event: e.Event, at: float) -> State:
         updated=at,
         options=event.options,
         survey=event.survey,
+        environment=event.environment,
         surroundings=event.surroundings,
         guards=event.guards,
         end_guards=event.end_guards,
@@ -55,7 +56,8 @@ def _resume(state: State, event: e.Resumed, at: float) -> None:
         event.branch,
         event.options,
     )
-    state.survey, state.surroundings = event.survey or state.survey, event.surroundings
+    state.survey = event.survey or state.survey
+    state.environment, state.surroundings = event.environment, event.surroundings
     state.guards, state.end_guards = event.guards, event.end_guards
     state.status, state.reason, state.ended, state.gated = "running", None, None, None
 

@@ -35,7 +35,7 @@ def _start(state: State, event: e.Started, at: float) -> None:
 def _execute(state: State, event: e.Executed, _at: float) -> None:
     attempt = current(state, event, "running").attempts[-1]
     require(attempt.execution is None and not attempt.inquiry, "the attempt has already run")
-    attempt.execution, attempt.captured = event.execution, event.captured
+    attempt.execution, attempt.captured, attempt.reused = event.execution, event.captured, event.reused
 
 
 @rule
