@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import os
 import shutil
 import subprocess
@@ -21,6 +22,7 @@ NO_NETWORK = ["--bridge=none", "--iptables=false", "--ip-forward=false", "--ip-m
 @dataclass
 class Engine:
     host: str
+    pid: int | None = None
 
     def __post_init__(self):
         import docker
@@ -68,7 +70,7 @@ def private_folder():
 
 
 @contextlib.contextmanager
-def started(*options, wrapper=(), folder=None, **popen):
+def started(*options, wrapper=(), folder=None):
     """An engine that has IMAGE. `wrapper` is a command that starts it, such as `unshare`."""
     import docker
 
@@ -76,17 +78,19 @@ def started(*options, wrapper=(), folder=None, **popen):
         pytest.skip(reason)
     folder = folder or private_folder()
     host = f"unix://{folder}/socket"
-    (folder / "daemon.json").write_text("{}")
+    # Debian's runsc takes every network namespace of a recent kernel for the host's, so it is told to look at none.
+    runtimes = {"runsc": {"path": "/usr/bin/runsc", "runtimeArgs": ["--network=none"]}}
+    (folder / "daemon.json").write_text(json.dumps({"runtimes": runtimes}))
     places = {"data-root": "data", "exec-root": "run", "pidfile": "pid", "config-file": "daemon.json"}
     argv = ["dockerd", f"--host={host}", *[f"--{key}={folder}/{name}" for key, name in places.items()], *NO_NETWORK]
     env = {"PATH": PATH, "HOME": str(folder), "XDG_RUNTIME_DIR": str(folder)}
     with (folder / "log").open("w") as log:
-        daemon = subprocess.Popen([*wrapper, *argv, *options], stdout=log, stderr=log, env=env, cwd=folder, **popen)
+        daemon = subprocess.Popen([*wrapper, *argv, *options], stdout=log, stderr=log, env=env, cwd=folder)
     try:
         while True:
             assert daemon.poll() is None, (folder / "log").read_text()[-3000:]
             with contextlib.suppress(docker.errors.DockerException):
-                running = Engine(host)
+                running = Engine(host, daemon.pid)
                 break
             time.sleep(0.05)
         running.api.import_image_from_data(busybox(), IMAGE)
@@ -97,6 +101,14 @@ def started(*options, wrapper=(), folder=None, **popen):
         for point in (folder / "run/netns/default", folder / "data"):
             subprocess.run(["umount", point], capture_output=True)
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def eventually(condition, patience=60):
+    deadline = time.monotonic() + patience
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
 
 
 @pytest.fixture(scope="session")

@@ -60,7 +60,9 @@ def doctor(
     auto = _auto(image) if sandbox != "auto" else next(iter(working), None)
     healthy = bool(working) and not any(one.failures for one in found)
     if as_json:
-        output.show_json({"healthy": healthy, "auto": auto, "state": str(home()), "sandboxes": list(map(asdict, found))})
+        output.show_json(
+            {"healthy": healthy, "auto": auto, "state": str(home()), "sandboxes": list(map(asdict, found))}
+        )
     else:
         verdict = f"`--sandbox auto` chooses {auto}." if auto else "`--sandbox auto` finds no sandbox that works."
         output.show([*(row for one in found for row in _rows(one)), [verdict]])
@@ -119,7 +121,11 @@ def _rows(found: Examination) -> Iterator[output.Row]:
         yield from ([f"  {line}"] for line in found.error.splitlines())
         return
     passed = sum(result.verdict == "pass" for result in found.probes)
-    yield [title, ": ", (f"{passed} of {passed + len(found.failures)} probes pass", "bad" if found.failures else "good")]
+    yield [
+        title,
+        ": ",
+        (f"{passed} of {passed + len(found.failures)} probes pass", "bad" if found.failures else "good"),
+    ]
     yield ["  overlays  ", "yes" if "overlay" in found.features else "no; snapshots are copies"]
     yield ["  cgroups   ", "yes" if "cgroups" in found.features else "no; limits are enforced by polling"]
     for result in found.failures:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from docker.errors import APIError, NotFound
 
-from ..limits import resolve
+from ..limits import DiskWatch, resolve
 from ..protocol import Bind, Launch, Outcome, SandboxError, Stop
 from . import engine, pull
 from .config import Daemon
@@ -67,10 +67,6 @@ class Docker:
         self._janitor = ThreadPoolExecutor(2, "mea-docker")
         reclaim(state, where)
         self._owner = Owner(Path(os.path.realpath(state)), where)
-
-    @property
-    def _is_watched(self) -> bool:
-        return not self.daemon.cgroups and self.daemon.is_this_machine
 
     def _digest(self, *parts: object) -> str:
         return hashlib.sha256(repr((self.name, self.daemon.info["Architecture"], parts)).encode()).hexdigest()[:16]
@@ -166,14 +162,18 @@ class Docker:
             self._remove(doubtful)
         name, tty = self._new_name(), launch.terminal and os.isatty(0) and os.isatty(1)
         ferry = None if self.sees_files else Ferry(self._api, f"{name}-files", self._owner.labels, self._owner.folder)
-        gauge = Gauge(self._api, name, launch.limits, watchdog=self._is_watched)
+        gauge, most = Gauge(self._api, name, launch.limits, self.daemon), launch.limits.disk or 0
         try:
+            disk = DiskWatch(launch.mounts, most)
             with engine.translated("run a container"):
                 mounts = ferry.load(shown, image["Id"], self.daemon.user) if ferry else list(map(for_docker, shown))
+                if ferry:
+                    gauge.watch_volumes(*ferry.writable())
                 self._create(self.daemon.request(launch, image, mounts, script.text if tty else None), name)
-                outcome = Container(self._api, name, launch, script, gauge, self._hands, tty).run(stops)
-            if ferry and outcome.ending in ("exited", "timeout") and not ferry.unload(launch.limits.disk or 0):
-                outcome = replace(outcome, ending="disk", exit_code=None, limit=launch.limits.disk)
+                outcome = Container(self._api, name, launch, script, gauge, self._hands, tty).run(disk, stops)
+            returned = not ferry or outcome.ending not in ("exited", "timeout") or ferry.unload(most)
+            if not returned or (outcome.ending == "exited" and disk.exceeded(final=True)):
+                outcome = replace(outcome, ending="disk", exit_code=None, limit=most)
         except BaseException as error:
             self._doubtful.add(name)
             if not isinstance(error, engine.StalledError):

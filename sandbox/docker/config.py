@@ -13,6 +13,8 @@ HOME = "/mea/home"
 HOSTNAME = "mea"
 PRIVATE = ("/tmp", "/var/tmp", "/mea", HOME)
 _LEAST_MEMORY = 6 << 20
+_SPARE = 8
+"""Processes past the limit: a flood is then seen to be over it, and mea can still reach in."""
 _READ_ONLY = ("/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger", "/dev")
 """Docker's own list, and /dev, which root would own."""
 
@@ -89,8 +91,8 @@ class Daemon:
             # Where NVIDIA's is the default runtime, an image could otherwise ask for every GPU.
             "Env": [] if launch.gpus else ["NVIDIA_VISIBLE_DEVICES=void"],
             "Healthcheck": {"Test": ["NONE"]},
-            # The container still has a loopback of its own, and starts in half the time.
-            "NetworkDisabled": True,
+            # This halves the time to start. runc brings the loopback up itself; other runtimes leave that to Docker.
+            "NetworkDisabled": (self.runtime or self.info["DefaultRuntime"]) == "runc",
             "Tty": terminal_script is not None,
             **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr"), True),
             "HostConfig": host,
@@ -104,8 +106,7 @@ class Daemon:
             memory = min(limits.memory or 0, self.info["MemTotal"] * 3 // 4 if not self.is_this_machine else 1 << 62)
             if memory < _LEAST_MEMORY:
                 raise SandboxError("Docker takes no memory limit below 6 MB. Raise `memory`.")
-            # One spare, so that a launch that is full is over its limit.
-            asked |= {"Memory": memory, "MemorySwap": memory, "PidsLimit": (limits.processes or 0) + HELPERS + 1}
+            asked |= {"Memory": memory, "MemorySwap": memory, "PidsLimit": (limits.processes or 0) + HELPERS + _SPARE}
             if limits.cpus and limits.cpus < self.info["NCPU"] and self.info.get("CpuCfsQuota"):
                 asked["NanoCpus"] = int(max(limits.cpus, 0.01) * 1e9)
         return asked

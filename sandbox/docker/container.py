@@ -16,7 +16,7 @@ from ..protocol import Ending, Launch, Outcome, SandboxError, Stop
 from .gauge import Gauge
 from .hands import Hands
 from .pumps import Pumps
-from .script import Script
+from .script import ASK_TO_END, Script
 from .stream import Stream
 
 HANDS_PATH = "/mea/hands"
@@ -34,10 +34,10 @@ class Container:
     hands: Hands | None
     tty: bool
 
-    def run(self, stops: Sequence[Stop]) -> Outcome:
+    def run(self, disk: DiskWatch, stops: Sequence[Stop]) -> Outcome:
         limits = self.launch.limits
-        disk = DiskWatch(self.launch.mounts, limits.disk or 0)
         with contextlib.ExitStack() as stack:
+            stack.callback(self.gauge.close)
             attached = self.api.attach_socket(self.name, {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1})
             stream = stack.enter_context(contextlib.closing(Stream(attached, framed=not self.tty)))
             self.api.start(self.name)
@@ -49,15 +49,14 @@ class Container:
             pumps = stack.enter_context(contextlib.closing(Pumps(stream, self.script, self.launch, limits.output or 0)))
             ending = self._watch(pumps, disk, stops)
             if ending != "exited":
+                pumps.abandon()
                 self._kill()
-                if ending != "output":  # What it printed last is still on its way.
-                    _readable([pumps.done], 1)
-                stream.shutdown(socket.SHUT_RDWR)
+                _readable([pumps.ended], 1)  # What it printed last is still on its way.
             code = self.api.wait(self.name, timeout=self.api.timeout)["StatusCode"]
         if pumps.error:
             raise pumps.error
         if ending == "exited":
-            ending = self._verdict(disk)
+            ending = self._verdict()
         limit = getattr(limits, ending, None)
         used = (self.gauge.cpu_seconds, self.gauge.peak_memory)
         return Outcome(ending, code if ending == "exited" else None, bytes(pumps.output), *used, limit)
@@ -65,12 +64,11 @@ class Container:
     def _watch(self, pumps: Pumps, disk: DiskWatch, stops: Sequence[Stop]) -> Ending:
         deadline = time.monotonic() + self.launch.timeout
         while True:
-            _readable([pumps.done, *stops], min(_TICK, deadline - time.monotonic()))
-            if pumps.printed > (self.launch.limits.output or 0):
+            _readable([pumps.ended, pumps.trouble, *stops], min(_TICK, deadline - time.monotonic()))
+            ended = pumps.ended.is_set
+            if pumps.trouble.is_set:
                 return "output"
-            if pumps.error:
-                return "cancelled"
-            if pumps.done.is_set:
+            if ended:
                 return "exited"
             if stop := next((stop for stop in stops if stop.is_set), None):
                 self._ask_to_end(pumps, stop.grace)
@@ -78,14 +76,14 @@ class Container:
             self.gauge.sample()
             if self.gauge.met:
                 return self.gauge.met
-            if disk.exceeded():
+            if disk.exceeded(self.gauge.unlinked):
                 return "disk"
             if time.monotonic() >= deadline:
                 return "timeout"
             if self.tty:
                 self._resize()
 
-    def _verdict(self, disk: DiskWatch) -> Ending:
+    def _verdict(self) -> Ending:
         """A kill for memory can exit 0, so the counters decide."""
         if counters := self.script.counters():
             self.gauge.read(counters)
@@ -95,14 +93,14 @@ class Container:
             fault = self.script.parts[0].decode(errors="replace").strip() or "it ended before the command began"
             hint = " mea needs /bin/sh in the image." if "exec /bin/sh" in fault else ""
             raise SandboxError(f"The container could not start: {fault}.{hint}")
-        return self.gauge.met or ("disk" if disk.exceeded(final=True) else "exited")
+        return self.gauge.met or "exited"
 
     def _ask_to_end(self, pumps: Pumps, grace: float) -> None:
         if grace:
             with contextlib.suppress(APIError):  # `docker kill` would reach only the first process.
-                signaller = self.api.exec_create(self.name, ["/bin/sh", "-c", "kill -TERM -1"])["Id"]
+                signaller = self.api.exec_create(self.name, ["/bin/sh", "-c", ASK_TO_END])["Id"]
                 self.api.exec_start(signaller, detach=True)
-            _readable([pumps.done], grace)
+            _readable([pumps.ended], grace)
 
     def _kill(self) -> None:
         with contextlib.suppress(APIError):  # It may have just ended. The wait that follows is the proof.

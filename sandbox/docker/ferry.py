@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from docker import APIClient
+from docker.errors import NotFound
 
 from ..files import remove
 from ..protocol import Bind, SandboxError
@@ -48,6 +49,11 @@ class Ferry:
             for bind, name, point in zip(self._binds, volumes, points, strict=True)
         ] + [for_docker(mount) for mount in shown if isinstance(mount, Hide)]
 
+    def writable(self) -> tuple[list[str], int]:
+        """Where the writable mounts are, and a bound on their size before the launch."""
+        binds = [bind for bind in self._binds if bind.writable]
+        return [bind.target for bind in binds], sum(_size(bind.source) for bind in binds)
+
     def unload(self, growth: int) -> bool:
         """False, with the host's files as they were, if they would grow by more than `growth` bytes."""
         with translated("copy changes back"), contextlib.ExitStack() as files:
@@ -55,7 +61,7 @@ class Ferry:
             for number, bind in enumerate(self._binds):
                 if bind.writable:
                     data = files.enter_context(tempfile.TemporaryFile(dir=self._spool))
-                    growth += _packed_size(bind.source)
+                    growth += _size(bind.source)
                     path = f"/mea/{number}" if os.path.isdir(bind.source) else f"/mea/{number}/file"
                     for chunk in self._api.get_archive(self._name, path)[0]:
                         if (growth := growth - data.write(chunk)) < 0:
@@ -67,8 +73,6 @@ class Ferry:
         return True
 
     def discard(self) -> None:
-        from docker.errors import NotFound
-
         with translated("remove volumes"):
             with contextlib.suppress(NotFound):
                 self._api.remove_container(self._name, v=True, force=True)
@@ -95,10 +99,10 @@ def _packer(
     return pack
 
 
-def _packed_size(source: str) -> int:
-    """At least the size of the archive of `source`."""
+def _size(source: str) -> int:
+    """At least what `source` takes on a disk or in an archive."""
     paths = [os.path.join(parent, name) for parent, folders, files in os.walk(source) for name in folders + files]
-    return sum(os.lstat(path).st_size + 2048 for path in (source, *paths)) + 10240
+    return sum(os.lstat(path).st_size + 4096 for path in (source, *paths)) + 10240
 
 
 def restore(data: IO[bytes], root: str, spool: Path) -> None:

@@ -9,7 +9,7 @@ import threading
 from ..output import Output
 from ..protocol import Launch, Stop
 from .script import Script
-from .stream import STDOUT, Stream
+from .stream import STDERR, STDOUT, Stream
 
 
 class Pumps:
@@ -17,8 +17,9 @@ class Pumps:
         self.output = Output()
         self.printed = 0
         self.error: BaseException | None = None
-        self.done = Stop()
-        """Set when the output has ended, or has passed `most` bytes."""
+        self.ended = Stop()
+        self.trouble = Stop()
+        """Set when there is an `error`, or the output has passed `most` bytes."""
         self._stream, self._script, self._launch, self._most = stream, script, launch, most
         self._quit = Stop()
         self._threads = [threading.Thread(target=pump, name="mea-pump", daemon=True) for pump in (self._in, self._out)]
@@ -42,16 +43,27 @@ class Pumps:
                 self._stream.shutdown(socket.SHUT_WR)
 
     def _out(self) -> None:
+        """It reads to the end whatever happens: the daemon can't finish with a container whose output is backed up."""
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                number, chunk = self._stream.frame()
+                self._take(number, chunk if number == STDOUT else self._script.output(chunk))
+        self._take(STDERR, self._script.output(b""))
+        self.ended.set()
+
+    def _take(self, number: int, chunk: bytes) -> None:
+        if self.trouble.is_set:
+            return
         try:
-            with contextlib.suppress(EOFError, ConnectionError):
-                while self.printed <= self._most:
-                    number, chunk = self._stream.frame()
-                    self._deliver(number, chunk if number == STDOUT else self._script.output(chunk))
-            self._deliver(2, self._script.output(b""))
+            self._deliver(number, chunk)
         except BaseException as error:
             self.error = error
-        finally:
-            self.done.set()
+        if self.error or self.printed > self._most:
+            self.trouble.set()
+
+    def abandon(self) -> None:
+        """Wait no longer for the caller's pipes."""
+        self._quit.set()
 
     def _deliver(self, number: int, chunk: bytes) -> None:
         launch = self._launch
@@ -77,4 +89,5 @@ class Pumps:
         for thread in self._threads:
             thread.join()
         self._quit.close()
-        self.done.close()
+        self.ended.close()
+        self.trouble.close()

@@ -16,6 +16,9 @@ SHELL = ("/bin/sh", "-c", "mea_n='\n'; IFS= read -r mea_job && eval \"${1:-$mea_
 HELPERS = 3
 """Processes that are not the command's: init, the shell and its lifeline."""
 
+_STOPPING = "/dev/shm/.mea-stopping"
+ASK_TO_END = f"true >{_STOPPING}; kill -TERM -1; kill -CONT -1"
+
 _COUNTERS = (
     "memory.peak memory.events pids.events cpu.stat "
     "memory/memory.max_usage_in_bytes memory/memory.oom_control pids/pids.events cpuacct/cpuacct.usage"
@@ -52,7 +55,10 @@ class Script:
             ":" if fed else _LIFELINE,
             mark,
             f"(exec {'>&4 ' * merged}2>&4 4>&-; {_command(launch, env, project)})",
-            f"mea_code=$?; kill -9 -1; {mark}; {_REPORT}; exit $mea_code",
+            "mea_code=$?",
+            # After a request to end, the command's children get their time to clean up too.
+            f"while [ -e {_STOPPING} ] && set -- /proc/[0-9]* && [ $# -gt {HELPERS - fed} ]; do sleep 0.05; done",
+            f"kill -9 -1; {mark}; {_REPORT}; exit $mea_code",
         ]
         self.text = "; ".join(steps)
 

@@ -26,7 +26,9 @@ def positive(text):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--scenario", nargs="+", choices=SCENARIOS, default=[name for name in SCENARIOS if name != "docker"])
+    parser.add_argument(
+        "--scenario", nargs="+", choices=SCENARIOS, default=[name for name in SCENARIOS if name != "docker"]
+    )
     parser.add_argument("--files", nargs="+", type=positive, default=[100, 20_000], help="sizes of the project")
     parser.add_argument("--edits", type=positive, default=100)
     parser.add_argument("--jobs", "-j", type=positive, default=2)

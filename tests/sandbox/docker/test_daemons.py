@@ -1,0 +1,138 @@
+"""Daemons of other kinds: one that can't see our files, a rootless one, and one that stalls."""
+
+import functools
+import os
+import shutil
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import engine as engines
+import users
+from commandline import document, plan_file
+from engine import IMAGE, eventually
+from mea.sandbox.backends import open_sandbox
+from mea.sandbox.conformance import PROBES, examine
+from mea.sandbox.protocol import Bind, Limits, SandboxError
+from projects import contract
+
+AS_USER = """
+import json, os, pathlib, sys
+from mea.sandbox.backends import open_sandbox
+from mea.sandbox.conformance import PROBES, examine
+from mea.sandbox.files import remove
+from mea.sandbox.protocol import Bind, Launch
+opener = lambda state, project: open_sandbox("docker", state, project, image=sys.argv[1])
+for probe in PROBES:
+    if probe.name in sys.argv[2:]:
+        assert (found := examine(probe, opener, pathlib.Path.cwd())).verdict == "pass", found
+(tree := pathlib.Path("state/tree").absolute()).mkdir(parents=True)
+sandbox = opener(tree.parent, "/project")
+script = "mkdir -p d/e && echo x > d/e/f && chmod 0 d/e"
+assert sandbox.run(Launch(("sh", "-c", script), "/project", (Bind(str(tree), "/project", True),), 60)).exit_code == 0
+sandbox.close()
+assert os.getuid() == (tree / "d/e").stat().st_uid != 0
+remove(tree)
+assert not tree.exists()
+print(sandbox.daemon.rootless, sandbox.sees_files)
+"""
+
+
+@pytest.fixture(scope="module")
+def blind_engine(tmp_path_factory):
+    hide = 'mount -t tmpfs none "$0" && exec "$@"'
+    wrapper = ["unshare", "--mount", "sh", "-c", hide, tmp_path_factory.getbasetemp()]
+    with engines.started(wrapper=wrapper) as running:
+        yield running
+
+
+@pytest.fixture
+def blind(blind_engine, monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", blind_engine.host)
+    return blind_engine
+
+
+@pytest.mark.parametrize("name", ["host_is_hidden", "ports"])
+def test_conformance_on_a_daemon_that_cannot_see_the_state(blind, tmp_path, name):
+    (probe,) = (probe for probe in PROBES if probe.name == name)
+    found = examine(probe, functools.partial(open_sandbox, "docker", image=IMAGE), tmp_path)
+    assert found.verdict == "pass", found.detail
+
+
+def test_files_are_copied_in_and_changes_back(blind, project, mea_home):
+    project.commit({"keep": "kept\n", "gone": "", "d/old": "old\n"})
+    script = "cat keep > copy && chmod +x copy && ln copy hard && rm gone && rm -r d && ln -s /etc d"
+    script += " && echo > $(printf 'n\\377')"
+    plan = plan_file(project, contract("a", script, ["copy", "hard", "gone", "d", "n*"], "grep -q kept hard"))
+    assert document(project, "run", plan, "--image", IMAGE)["status"] == "completed"
+    assert sorted(os.listdir(project)) == [".git", "copy", "d", "hard", "keep", "n\udcff"]
+    assert (project / "hard").read_text() == "kept\n" and os.access(project / "copy", os.X_OK)
+    assert os.readlink(project / "d") == "/etc"
+    assert blind.containers(mea_home) == blind.volumes(mea_home) == []
+
+
+def test_a_filler_is_ended_on_the_daemons_disk(blind, open_rig, tmp_path):
+    rig = open_rig()
+    assert rig.sandbox.sees_files is False
+    (tmp_path / "input").write_text("given")
+    rig.holds(
+        "grep -q given /input", "! echo > /input", mounts=(rig.snapshot(), Bind(str(tmp_path / "input"), "/input"))
+    )
+    for tail in ("sleep 50", "true"):
+        assert rig.launch(f"head -c 9000000 /dev/zero > f; {tail}", limits=Limits(disk=1 << 20)).ending == "disk"
+        assert os.listdir(rig.tree) == []
+
+
+def test_a_stalled_daemon_gives_a_fault_and_no_second_container(blind, open_rig, monkeypatch):
+    monkeypatch.setenv("MEA_DOCKER_TIMEOUT", "3")
+    rig = open_rig()
+    eventually(lambda: not blind.containers(rig.state))
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(rig.launch, "echo up; sleep 100", on_output=lambda _: os.kill(blind.pid, signal.SIGSTOP))
+        try:
+            with pytest.raises(SandboxError, match="daemon stalled"):
+                running.result()
+            with pytest.raises(SandboxError, match="stalled when asked to remove"):
+                rig.launch("touch again")
+        finally:
+            os.kill(blind.pid, signal.SIGCONT)
+    created = blind.api.events(since=1, until=int(time.time()) + 1, filters={"event": "start"}, decode=True)
+    assert sum(event["Actor"]["Attributes"].get("mea.state") == str(rig.state) for event in created) == 2
+    rig.sandbox.close()
+    eventually(lambda: not blind.containers(rig.state) and not blind.volumes(rig.state))
+    assert os.listdir(rig.tree) == []
+
+
+def test_rootful_output_belongs_to_an_ordinary_user(tmp_path):
+    with engines.started(f"--group={users.GID}") as running:
+        done = users.run_python(
+            AS_USER, IMAGE, folder=tmp_path, env={"DOCKER_HOST": running.host}
+        )
+    assert done.stdout == "False True\n", done.stderr
+
+
+ROOTLESS = """
+set -e
+echo "tester:x:$1:$2::/:/bin/sh" | cat /etc/passwd - > passwd
+echo tester:200000:65536 > subid
+for pair in passwd:passwd subid:subuid subid:subgid; do mount --bind ${pair%:*} /etc/${pair#*:}; done
+uid=$1 gid=$2
+shift 2
+exec setpriv --reuid $uid --regid $gid --clear-groups \\
+    rootlesskit --copy-up=/run --propagation=rslave sh -c 'rm -f /run/docker /run/containerd; exec "$@"' sh "$@"
+"""
+
+
+def test_rootless_output_belongs_to_the_user():
+    if engines.missing() or not (shutil.which("rootlesskit") and shutil.which("newuidmap")):
+        pytest.skip("needs root, and Debian's docker.io, rootlesskit and uidmap")
+    folder = engines.private_folder()
+    os.chown(folder, users.UID, users.GID)
+    (work := folder / "work").mkdir()
+    wrapper = ["unshare", "--mount", "--net", "sh", "-c", ROOTLESS, "sh", str(users.UID), str(users.GID)]
+    with engines.started(wrapper=wrapper, folder=folder) as running:
+        probes = ("ports", "memory_limit", "process_limit")
+        done = users.run_python(AS_USER, IMAGE, *probes, folder=work, env={"DOCKER_HOST": running.host})
+    assert done.stdout == "True True\n", done.stderr
