@@ -49,7 +49,9 @@ def _enter_namespaces(groups: Groups) -> None:
         os._exit(0)
     kernel.die_with_parent()
     kernel.mount("proc", "/proc", kernel.NO_SUID | kernel.NO_DEVICES)
-    kernel.detach(STAGE)  # Fewer mounts for each launch to copy. Only root may.
+    for path in (STAGE, "/dev/pts", "/dev/mqueue", "/dev/hugepages"):
+        while kernel.detach(path):  # Fewer mounts for each launch to copy. Only root may.
+            pass
 
 
 def main() -> None:

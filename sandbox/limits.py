@@ -91,7 +91,7 @@ class DiskWatch:
         return 0
 
     def _walk(self) -> Iterator[os.stat_result]:
-        pending = list(self._folders)
+        pending = list(map(os.path.realpath, self._folders))
         while pending:
             path = pending.pop()
             try:
@@ -106,7 +106,7 @@ class DiskWatch:
 
 def _written(mount: Mount) -> str | None:
     if isinstance(mount, Bind):
-        return os.path.realpath(mount.source) if mount.writable else None
+        return mount.source if mount.writable else None
     return mount.scratch and mount.scratch + "/upper"
 
 

@@ -26,13 +26,13 @@ def listed(handle: int) -> list[str]:
 def terminate(folders: list[str]) -> None:
     for folder in folders:
         try:
-            with_signals = os.open(folder, os.O_RDONLY)
+            process = os.open(folder, os.O_RDONLY)
         except OSError:
             continue
         try:
-            _signal.pidfd_send_signal(with_signals, _signal.SIGTERM)
-            _signal.pidfd_send_signal(with_signals, _signal.SIGCONT)
+            _signal.pidfd_send_signal(process, _signal.SIGTERM)
+            _signal.pidfd_send_signal(process, _signal.SIGCONT)
         except OSError:
             pass
         finally:
-            os.close(with_signals)
+            os.close(process)

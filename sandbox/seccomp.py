@@ -59,6 +59,15 @@ def _when(test: int, values: list[int] | tuple[int, ...], then: _Code) -> _Code:
     return [*[(test, last - n, len(then) * (n == last), value) for n, value in enumerate(values)], *then]
 
 
+def _search(ranges: list[tuple[int, _Code]]) -> _Code:
+    """Bisect ranges of call numbers. To load a filter the kernel runs it for every number, so depth is what costs."""
+    if len(ranges) == 1:
+        return ranges[0][1]
+    middle = len(ranges) // 2
+    lower = _search(ranges[:middle])
+    return [(_AT_LEAST, len(lower), 0, ranges[middle][0]), *lower, *_search(ranges[middle:])]
+
+
 @functools.cache
 def program(machine: str, reserve: int, pinned: bool) -> bytes:
     """No `fallocate` may ask for `reserve` times 4 GiB, and a `pinned` command stays on its processors."""
@@ -75,9 +84,10 @@ def program(machine: str, reserve: int, pinned: bool) -> bytes:
         "fallocate": _argument(3, high=True) + _when(_AT_LEAST, [reserve], _give(_ERRNO | errno.ENOSPC)) + allow,
         "sched_setaffinity": _give(_ERRNO) if pinned else allow,
     }
-    code = [*_load(_ABI), (_EQUAL, 1, 0, abi), *_give(_KILL), *_load(_NUMBER), *_when(_AT_LEAST, [_X32], absent)]
-    for name, rule in rules.items():
-        code += _when(_EQUAL, [EXAMINED[name][column]], rule)
+    answers = {EXAMINED[name][column]: rule for name, rule in rules.items()}
     for table, answer in ((DENIED, deny), (ABSENT, absent)):
-        code += _when(_EQUAL, [number for row in table.values() if (number := row[column])], answer)
-    return b"".join(struct.pack("HBBI", *step) for step in code + allow)
+        answers |= {number: answer for row in table.values() if (number := row[column])}
+    starts = sorted({0, *answers, *[number + 1 for number in answers]})
+    edges = [(n, answers.get(n, allow)) for n in starts if not n or answers.get(n, allow) != answers.get(n - 1, allow)]
+    code = [*_load(_ABI), (_EQUAL, 1, 0, abi), *_give(_KILL), *_load(_NUMBER), *_search([*edges, (_X32, absent)])]
+    return b"".join(struct.pack("HBBI", *step) for step in code)

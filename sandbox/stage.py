@@ -80,7 +80,7 @@ class Handles(list[int]):
 def build(steps: list[Step], *, new_root: bool) -> None:
     """Apply `steps` to the stage, or to a new one over it that ends up read-only."""
     if new_root:
-        kernel.mount("tmpfs", STAGE, _SAFE, "mode=755")
+        kernel.mount("tmpfs", STAGE, NO_SUID, "mode=755")
     for kind, target, detail in steps:
         try:
             if kind == "alias":  # Both paths are mea's own, so no link can be on them.
@@ -98,7 +98,22 @@ def build(steps: list[Step], *, new_root: bool) -> None:
             kernel.restrict(handles.open(STAGE), READ_ONLY, recursive=False)
 
 
+def _made_node(path: str, source: str, handles: Handles) -> bool:
+    """Every mount slows every launch, so root makes the nodes of /dev instead. They end up read-only all the same."""
+    folder, name = os.path.split(path)
+    if folder != STAGE + "/dev" or not stat.S_ISCHR((found := os.stat(source)).st_mode):
+        return False
+    try:
+        os.mknod(name, found.st_mode, found.st_rdev, dir_fd=(parent := handles.made(folder)))
+    except PermissionError:
+        return False
+    os.chmod(name, stat.S_IMODE(found.st_mode), dir_fd=parent)
+    return True
+
+
 def _apply(kind: str, path: str, detail: str, handles: Handles) -> None:
+    if kind == "device" and _made_node(path, detail, handles):
+        return
     if kind in _BINDS:
         source = handles.open(detail)
         kernel.bind(source, handles.made(path, folder=stat.S_ISDIR(os.fstat(source).st_mode)), _BINDS[kind])

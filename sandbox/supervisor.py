@@ -47,9 +47,10 @@ class Supervisor:
         pause, killed = _YOUNG, False
         while True:
             # Killing bubblewrap itself would orphan a sandbox that has not yet asked to die with it.
-            if self.doomed and not killed and (init := self.init()) and self._field(b"exit-code") is None:
+            if self.doomed and not killed and (init := self.init()):
                 killed = True
-                _signal_to(init, _signal.SIGKILL)
+                if self._field(b"exit-code") is None:
+                    _signal_to(init, _signal.SIGKILL)
                 _signal_to(self._bwrap, _signal.SIGCONT)
             ready = dict(poll.poll(pause * 1000))
             if self._pipe in ready:

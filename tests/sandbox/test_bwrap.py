@@ -1,8 +1,10 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -173,3 +175,28 @@ def test_terminals_and_a_file_that_cannot_run(sandbox):
     python = ("python3", "-c", "import os, multiprocessing as m; m.Lock(); os.openpty()")
     assert sandbox.run(Launch(python, "/", (), 60)).exit_code == 0
     assert sandbox.run(Launch(("/etc/passwd",), "/", (), 60)).exit_code == 126
+
+
+def test_where_namespaces_are_refused_the_remedy_is_given_and_nothing_runs(tmp_path):
+    """The limit is that of a user namespace made for this test, and the capabilities to lift it are then dropped."""
+    script = (
+        "import sys\ntry:\n    opened()\nexcept Exception as error:\n    sys.exit(f'{type(error).__name__}: {error}')"
+    )
+    refuse = 'echo 0 > /proc/sys/user/max_user_namespaces && exec setpriv --bounding-set -all "$@"'
+    argv = ["unshare", "-Ur", "sh", "-c", refuse, "sh", sys.executable, "-c", OPEN.replace("auto", "bwrap") + script]
+    done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
+    assert done.stderr.startswith("SandboxError: "), done.stderr
+    assert "runs nothing outside a sandbox" in done.stderr
+    assert "sysctl -w user.max_user_namespaces" in done.stderr
+
+
+def test_a_socket_of_the_hosts_cannot_be_connected_to(sandbox):
+    script = "import socket, sys; socket.socket(socket.AF_UNIX).connect(sys.argv[1].replace('@', '\\0'))"
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        for name in (f"{folder}/socket", f"@{uuid.uuid4().hex}"):
+            with socket.socket(socket.AF_UNIX) as server:
+                server.bind(name.replace("@", "\0"))
+                server.listen()
+                subprocess.run([sys.executable, "-c", script, name], check=True)
+                output = sandbox.run(Launch(("python3", "-c", script, name), "/", (), 60)).output
+                assert b"FileNotFoundError" in output or b"ConnectionRefusedError" in output
