@@ -37,7 +37,7 @@ def receive(channel: _socket.socket) -> list[int]:
 
 def answer(channel: _socket.socket, reply: tuple[object, ...]) -> None:
     try:  # noqa: SIM105
-        channel.send(marshal.dumps(reply))
+        channel.send(marshal.dumps(reply))  # pyright: ignore[reportArgumentType]
     except ConnectionError:
         pass
 
