@@ -50,6 +50,7 @@ def busybox(without=(), **files):
     program = shutil.which("busybox", path=PATH)
     applets = subprocess.run([program, "--list"], capture_output=True, text=True, check=True).stdout.split()
     with tarfile.open(fileobj=(data := io.BytesIO()), mode="w") as archive:
+        archive.add("/usr/bin", "bin", recursive=False)
         archive.add(os.path.realpath(program), "bin/busybox")
         for name in sorted(set(applets) - {"busybox", *without}):
             link = tarfile.TarInfo(f"bin/{name}")
