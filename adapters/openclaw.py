@@ -33,7 +33,7 @@ def invocation(task: Task) -> Invocation:
     config = {
         "models": {"providers": {"mea": {**provider, "models": [model]}}},
         "agents": {"defaults": {"model": {"primary": f"mea/{settings.model}"}}},
-        "tools": _TOOLS[task.role],
+        "tools": {"toolSearch": False, **_TOOLS[task.role]},  # So that MCP tools are offered as they are.
         "mcp": {"servers": providers.mcp_table(settings)},
     }
     effort = [f"--thinking={settings.effort}"] if settings.effort else []

@@ -7,7 +7,7 @@ from ..sandbox.protocol import Outcome
 from .agentmeter import Meter, ProviderError
 from .wording import tail
 
-_UNREACHABLE = "the request failed:"
+_UNREACHABLE = "mea: the request failed:"
 """How the gateway's own answer starts. The provider never spoke, so the meter knows nothing of it."""
 
 
@@ -26,7 +26,7 @@ class Account:
 
 def provider_error(account: Account, outcome: Outcome, meter: Meter) -> ProviderError | None:
     text = account.end.text if account.end else ""
-    if _UNREACHABLE in text[:1000] and "502" in text[:1000] and not (meter.last and meter.last.is_final):
+    if _UNREACHABLE in text[:1000] and not (meter.last and meter.last.is_final):
         return ProviderError(502, True, None, f"it can't be reached: {text.partition(_UNREACHABLE)[2].strip()[:300]}")
     # Some agents take the part that arrived for the reply. When the sandbox is ended, it is mea that cuts it.
     left_by_itself = outcome.ending == "exited" or account.outlived

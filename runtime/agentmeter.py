@@ -67,6 +67,9 @@ class Meter:
         self.overspent: str | None = None
         self._prices, self._max_tokens, self._max_cost, self._halt = prices, max_tokens, max_cost, halt
         self._failures, self._failing_since, self._gave_up = 0, 0.0, False
+        if any(limit is not None and limit <= 0 for limit in (max_tokens, max_cost)):
+            self.overspent = "it had no budget left"
+            halt()
 
     def tap(self, method: str, path: str, status: int, headers: Mapping[str, str]) -> "_Call":
         # Agents also probe other paths, where a failure means nothing.

@@ -78,10 +78,11 @@ def test_many_sessions_at_once_leave_nothing_open(bench):
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("mea-agent")]
 
 
-def test_a_session_that_is_cancelled_before_it_starts_calls_no_model(bench):
+def test_a_session_that_is_cancelled_or_has_no_budget_calls_no_model(bench):
     with contextlib.closing(Stop()) as stop, Model(steps(Run("touch x"))) as model:
         stop.set()
         assert bench.run(model.settings("builtin"), stop=stop).ending == "cancelled"
+        assert bench.run(model.settings("claude_code"), max_cost=0).ending == "over_budget"
     assert model.talks == []
 
 
