@@ -1,43 +1,78 @@
 """A plan that asks for what can't be given is refused before anything runs."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ..sandbox.backends import open_sandbox
 from ..sandbox.protocol import Sandbox
 from .errors import MeaError
 from .events import Options
+from .expand import Item
+from .grants import granted_mounts, is_below
 from .home import home
+from .placeholders import PLACEHOLDER
 from .plan import Contract, Plan
+from .secrets import api_for, keys_for
 from .views import host_paths
 
 
 def choose_sandbox(plan: Plan, options: Options, project: str) -> Sandbox:
-    return open_sandbox(options.sandbox, home(), project)
+    return open_sandbox(options.sandbox, home(), project, image=options.image, needs=features(plan, options))
+
+
+def features(plan: Plan, options: Options) -> frozenset[str]:
+    return frozenset(feature for _, _, feature in _needs(plan, options))
 
 
 def admit(plan: Plan, options: Options, project: str, sandbox: Sandbox) -> None:
-    for where, key, feature in _needs(plan):
+    for where, key, feature in _needs(plan, options):
         if feature not in sandbox.features:
-            raise MeaError(f"{where} uses `{key}`, which the {sandbox.name} sandbox can't provide.")
+            remedy = " Use `--sandbox docker`." if feature == "image" else ""
+            raise MeaError(f"{where} uses `{key}`, which the {sandbox.name} sandbox can't provide.{remedy}")
     for contract in plan.contracts:
+        if contract.goal or contract.criteria:
+            key = "goal" if contract.goal else "criteria"
+            raise MeaError(f"Contract {contract.id!r} uses `{key}`, which the {sandbox.name} sandbox can't provide.")
         _admit_mounts(contract, project)
+    for names in {contract.secrets for contract in plan.contracts}:
+        keys_for(names, plan)
 
 
-def _needs(plan: Plan) -> Iterator[tuple[str, str, str]]:
-    """Where the plan uses a key that takes a feature, the key, and the feature."""
-    if plan.setup:
-        yield "The plan", "setup", "setup"
+def admit_items(plan: Plan, items: Iterable[Item], project: str) -> None:
+    """A mount with a placeholder is known only now, and must stay within what the user was shown."""
+    granted = {
+        contract.id: frozenset(granted_mounts(contract, project))
+        for contract in plan.contracts
+        if contract.each and any(map(PLACEHOLDER.search, contract.mounts))
+    }
+    for item in items:
+        if item.group in granted:
+            _admit_mounts(item.contract, project)
+            for path in host_paths(item.contract, project):
+                if not is_below(real := os.path.realpath(path), granted[item.group]):
+                    raise MeaError(
+                        f"Contract {item.contract.id!r} mounts {path}, which leads to {real}, outside the folder that "
+                        "the plan names. Write its items out in `each`, so that each mount is a grant of its own."
+                    )
+
+
+def _needs(plan: Plan, options: Options) -> Iterator[tuple[str, str, str]]:
+    """Where the run uses a key that takes a feature of the sandbox, the key, and the feature."""
+    if options.image:
+        yield "The run", "--image", "image"
+    if plan.setup and plan.setup.network:
+        yield "The setup", "network", "ports"
     if any(guard.network for guard in plan.guards):
-        yield "A guard", "network", "network"
+        yield "A guard", "network", "ports"
     for contract in plan.contracts:
         where = f"Contract {contract.id!r}"
-        for key in ("goal", "criteria", "network", "secrets", "image", "memory"):
-            if getattr(contract, key):
-                yield where, key, key
-        if any(check.network for check in contract.checks):
-            yield where, "network", "network"
+        if contract.image:
+            yield where, "image", "image"
+        if contract.network or any(check.network for check in contract.checks):
+            yield where, "network", "ports"
+        if any(api_for(name, plan) for name in contract.secrets):
+            yield where, "secrets", "ports"
 
 
 def _admit_mounts(contract: Contract, project: str) -> None:

@@ -10,6 +10,7 @@ import msgspec
 
 from .errors import MeaError
 from .events import Options
+from .grants import require
 from .home import project_root
 from .plan import Plan
 from .planfile import load_plan, parse_plan
@@ -17,6 +18,8 @@ from .report import Report, load_report
 from .session import Observer, Session
 
 MAX_JOBS = 4096
+
+_NOT_OPTIONS = ("limit", "observer", "accept_grants")
 
 PlanSource = Plan | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -32,6 +35,7 @@ class Settings(TypedDict, total=False):
     apply: bool
     atomic: bool
     limit: int | None
+    accept_grants: bool
     observer: Observer | None
 
 
@@ -42,7 +46,7 @@ def as_plan(plan: PlanSource) -> Plan:
 
 
 def as_options(settings: Mapping[str, Any]) -> Options:
-    given = {key: value for key, value in settings.items() if value is not None and key not in ("limit", "observer")}
+    given = {key: value for key, value in settings.items() if value is not None and key not in _NOT_OPTIONS}
     defaults = {"jobs": os.cpu_count() or 1, "snapshots": os.environ.get("MEA_SNAPSHOTS") or "auto"}
     try:
         options = msgspec.convert(defaults | given, Options)
@@ -62,7 +66,11 @@ async def run_async(plan: PlanSource, project: str | os.PathLike[str] = ".", **s
     kills the sandboxes and ends the run as `cancelled`.
     """
     loaded, options = as_plan(plan), as_options(settings)
-    session = Session(project_root(project), options, settings.get("observer"))
+    root = project_root(project)
+    if isinstance(plan, str | os.PathLike):
+        remedy = "If you trust it with them, pass `accept_grants=True`."
+        require(loaded, root, os.fspath(plan), lambda _: settings.get("accept_grants") is True, remedy)
+    session = Session(root, options, settings.get("observer"))
     await session.start(loaded, settings.get("limit"))
     assert session.folder
     return load_report(session.folder, session.state)

@@ -40,7 +40,7 @@ class NodeService:
         self._state = make_project_state(site.project)
         self._trees = Trees(self._resources.enter_context(contextlib.closing(Store(self._state))))
         self._depot = self._resources.enter_context(contextlib.closing(Depot(self._trees)))
-        self._sandbox = open_sandbox(site.sandbox, home(), site.project)
+        self._sandbox = open_sandbox(site.sandbox, home(), site.project, image=site.image, needs=site.needs)
         self._resources.callback(self._sandbox.close)
         return mark in self._trees.store
 

@@ -121,6 +121,7 @@ def _texts(texts: tuple[str, ...], values: dict[str, str], _: bool) -> tuple[str
 
 _FILLERS: dict[str, Callable[[Any, dict[str, str], bool], Any]] = {
     "run": _command,
+    "compensate": _command,
     "checks": lambda checks, values, is_file: tuple(
         check.model_copy(update={"run": _command(check.run, values, is_file)}) for check in checks
     ),

@@ -1,61 +1,131 @@
 """Turns a contract's commands into jobs for a worker, and a worker's results into what the ledger records."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from ..adapters import shell
 from ..sandbox.snapshots import View
 from ..scheduler.paths import PathSet
-from ..scheduler.placement import Placement
+from ..scheduler.placement import Placement, WorkerLostError
 from . import checks
-from .checks import BoundCheck
+from .admission import features
+from .builds import Recipe
+from .checks import BoundCheck, limits_of
+from .errors import MeaError
 from .events import Execution, Options, Survey, Verdict
 from .ignore import IgnoreRules
-from .plan import Contract, Plan
+from .plan import Contract, Plan, Setup
+from .secrets import keys_for
 from .views import Scope
-from .wording import quoted, some
+from .wording import quoted, some, tail
 from .worker import Job, Result, Site
+
+_SHELL_SECONDS = 7 * 24 * 3600
+_PREPARE_SECONDS = 300
 
 
 class Jobs:
     def __init__(self, plan: Plan, options: Options, project: str, base: str, survey: Survey) -> None:
         rules, outputs = IgnoreRules.from_json(survey.rules), PathSet(survey.outputs)
-        self.site = Site(project, base, rules, outputs, options.sandbox, options.snapshots)
-        self._hidden = survey.hidden
+        needs, recipe = features(plan, options), plan.setup and _recipe(plan.setup)
+        self.site = Site(
+            project, base, rules, outputs, options.sandbox, options.snapshots, options.image, needs, recipe
+        )
+        self._plan, self._hidden = plan, survey.hidden
 
     async def prepare(self, placement: Placement[Job, Result], view: View) -> None:
         """Called before any other job of a session, with the head. Raises `MeaError` if the run can't start."""
+        if not self._plan.setup:
+            return
+        try:
+            result = await placement.submit(Job(shell.argv(":"), view, _PREPARE_SECONDS))
+        except WorkerLostError:
+            return  # The first job that needs the build makes it.
+        if result.outcome is None:
+            raise MeaError(result.fault)
+        if result.in_setup:
+            raise MeaError(
+                f"On the project as it is, {self._setup_fault(result)}.\n"
+                f"Nothing was run. The setup sees only its `inputs`.\n\n{tail(result.outcome.output, 40)}"
+            )
 
     def for_executor(self, command: str, contract: Contract, scope: Scope, view: View, env: Mapping[str, str]) -> Job:
         """A command that acts with the contract's rights: its `run`, or its `compensate`."""
         return Job(
-            shell.argv(command), view, contract.timeout, {**checks.EXECUTOR_ENV, **contract.env, **env}, scope.mounts
+            shell.argv(command),
+            view,
+            contract.timeout,
+            {**checks.EXECUTOR_ENV, **contract.env, **env},
+            scope.mounts,
+            limits=limits_of(contract),
+            resources=contract.resources,
+            image=contract.image,
+            network=contract.network,
+            secrets=keys_for(contract.secrets, self._plan),
         )
 
     def for_check(self, bound: BoundCheck, view: View, env: Mapping[str, str]) -> Job:
         check, owner = bound.check, bound.owner
-        env = {**(checks.SCRATCH_ENV if check.scratch else checks.READ_ONLY_ENV), **(owner.env if owner else {}), **env}
-        return Job(shell.argv(check.run), view, check.timeout, env, bound.scope.mounts, keep_new=False)
+        return Job(
+            shell.argv(check.run),
+            view,
+            check.timeout,
+            {**(checks.SCRATCH_ENV if check.scratch else checks.READ_ONLY_ENV), **(owner.env if owner else {}), **env},
+            bound.scope.mounts,
+            keep_new=False,
+            limits=limits_of(check, owner),
+            resources=owner.resources if owner else {},
+            image=owner.image if owner else None,
+            network=check.network,
+        )
+
+    def for_shell(self, command: str, contract: Contract | None, scope: Scope, view: View) -> Job:
+        """A person's command, in the Executor's sandbox less its secrets."""
+        contract = (contract or Contract(id="shell")).model_copy(update={"secrets": (), "timeout": _SHELL_SECONDS})
+        return replace(self.for_executor(command, contract, scope, view, {}), terminal=True)
 
     def executor_fault(self, command: str, contract: Contract, result: Result) -> str | None:
         """Why a command that did run has failed, if it has."""
-        assert result.outcome
-        if result.outcome.exit_code != 0:
-            hint = checks.hint(command, result.outcome.output, self._hidden, read_only=False)
-            return f"{quoted(command)} {checks.ending(result.outcome, contract.timeout)}{hint}"
+        outcome = result.outcome
+        assert outcome
+        if result.in_setup:
+            return self._setup_fault(result)
+        if result.leaked:
+            return f"{result.fault}, so its change is not kept"
+        if outcome.ending != "exited" or outcome.exit_code != 0:
+            hint = _refusals(result) or checks.hint(command, outcome.output, self._hidden, read_only=False)
+            return f"{quoted(command)} {checks.ending(outcome, contract.timeout)}{hint}"
         return None if result.capture else f"its change could not be captured: {result.fault}"
 
     def judge(self, bound: BoundCheck, result: Result, tampered: list[str]) -> tuple[Verdict, str]:
         """The verdict on one run of a check, and why it is no pass."""
         check, outcome = bound.check, result.outcome
-        if outcome is None or (check.scratch and result.capture is None):
+        if outcome and result.in_setup:
+            verdict = "inconclusive" if outcome.ending in ("timeout", "cancelled") else "fail"
+            return verdict, f"could not run: {self._setup_fault(result)}"
+        if outcome is None or (check.scratch and result.capture is None and outcome.ending == "exited"):
             return "inconclusive", f"could not run: {result.fault}"
         if tampered:
             return "fail", f"changed {some(tampered)} of the audited tree, an integrity violation"
         verdict = checks.verdict(check.run, outcome)
         if verdict == "pass":
             return verdict, ""
-        hint = checks.hint(check.run, outcome.output, self._hidden, read_only=not check.scratch)
+        hint = _refusals(result) or checks.hint(check.run, outcome.output, self._hidden, read_only=not check.scratch)
         return verdict, checks.ending(outcome, check.timeout) + hint
+
+    def _setup_fault(self, result: Result) -> str:
+        setup = self._plan.setup
+        assert setup and result.outcome
+        return f"the setup {quoted(setup.run)} {checks.ending(result.outcome, setup.timeout)}{_refusals(result)}"
+
+
+def _recipe(setup: Setup) -> Recipe:
+    argv, inputs = shell.argv(setup.run), PathSet(setup.inputs)
+    return Recipe(argv, inputs, setup.outputs, setup.timeout, setup.env, setup.network, limits_of(setup))
+
+
+def _refusals(result: Result) -> str:
+    return f"; it was refused {some(result.refused)}, which its `network` does not allow" if result.refused else ""
 
 
 def execution_of(result: Result, keep: Callable[[bytes], str | None]) -> Execution:
@@ -72,4 +142,5 @@ def execution_of(result: Result, keep: Callable[[bytes], str | None]) -> Executi
         log=keep(outcome.output),
         cpu_seconds=outcome.cpu_seconds,
         peak_memory=outcome.peak_memory,
+        refused=list(result.refused),
     )

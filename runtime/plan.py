@@ -3,7 +3,16 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from . import planrules
 from .planvalues import (
@@ -12,23 +21,31 @@ from .planvalues import (
     Count,
     Each,
     Environment,
+    Folders,
+    Header,
     Hosts,
     Id,
     Ids,
-    Memory,
     Mounts,
     Name,
     Names,
     Patterns,
     PatternsWithContents,
+    Prefix,
     Resources,
+    Size,
+    SmallSize,
     Text,
     Texts,
+    Url,
+    VariableName,
     VariableNames,
     as_list,
 )
 
 MAX_CONTRACTS = 200_000
+STORED = "stored"
+"""The context in which a plan from a ledger is read: it was checked then, and its contracts are kept apart."""
 
 
 class _Table(BaseModel):
@@ -45,7 +62,17 @@ class _Table(BaseModel):
         return cls.model_fields
 
 
-class Check(_Table):
+class Limited(_Table):
+    """What a command may use. None leaves it to the contract, and then to the sandbox."""
+
+    memory: Size | None = None
+    processes: Count | None = None
+    disk: Size | None = None
+    output: SmallSize | None = None
+    cpus: Amount | None = None
+
+
+class Check(Limited):
     """A command that the Auditor runs."""
 
     run: Command
@@ -74,16 +101,35 @@ def _as_dict(table: Any) -> Any:
     return {key: getattr(table, key) for key in table.model_fields_set} if isinstance(table, _Table) else table
 
 
-class Setup(_Table):
+class Setup(Limited):
     """Builds dependencies once, for every role and node."""
 
     run: Command
     inputs: Patterns = ()
-    outputs: Patterns = ()
+    outputs: Folders
     network: Hosts = ()
+    env: Environment = Field(default_factory=dict)
+    timeout: Amount = 1800
+
+    @field_validator("outputs")
+    @classmethod
+    def _outermost(cls, outputs: tuple[str, ...]) -> tuple[str, ...]:
+        if not outputs:
+            raise ValueError('name the folders that it builds, such as ["node_modules"]')
+        return tuple(path for path in outputs if not any(path.startswith(f"{other}/") for other in outputs))
 
 
-class Contract(_Table):
+class Secret(_Table):
+    """What a name in `secrets` is for: one HTTP API, or with `plain` a variable that commands can read."""
+
+    upstream: Url | None = None
+    header: Header | None = None
+    prefix: Prefix | None = None
+    base_url: VariableName | None = None
+    plain: bool = False
+
+
+class Contract(Limited):
     """One bounded piece of work. What `[defaults]` may still supply is required only once it is part of a Plan."""
 
     id: Id
@@ -101,8 +147,6 @@ class Contract(_Table):
     exclude: PatternsWithContents = ()
     attempts: Count | None = None
     timeout: Amount = 1800
-    cpus: Amount | None = None
-    memory: Memory | None = None
     resources: Resources = Field(default_factory=dict)
     locks: Names = ()
     mounts: Mounts = ()
@@ -132,6 +176,7 @@ class Plan(_Table):
     guards: Annotated[tuple[Guard, ...], BeforeValidator(_as_tables)] = ()
     protect: PatternsWithContents = ()
     setup: Setup | None = None
+    secret: dict[VariableName, Secret] = Field(default_factory=dict)
     # Validated as a contract, so that a mistake in it is reported there. It is not dumped: the contracts hold it all.
     defaults: Contract | None = Field(default=None, exclude=True, repr=False)
     contracts: tuple[Contract, ...] = Field(default=(), validation_alias=AliasChoices("contract", "contracts"))
@@ -158,14 +203,15 @@ class Plan(_Table):
         return contracts
 
     @model_validator(mode="after")
-    def _complete(self) -> Self:
+    def _complete(self, info: ValidationInfo) -> Self:
         if self.defaults is not None:
             defaults = _as_dict(self.defaults)
             merged = tuple(_with_defaults(contract, defaults) for contract in self.contracts)
             # Frozen to its users, but not yet theirs.
             object.__setattr__(self, "contracts", merged)
             object.__setattr__(self, "defaults", None)
-        planrules.check_plan(self)
+        if info.context != STORED:
+            planrules.check_plan(self)
         return self
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ValidationError
 
 from .errors import MeaError
-from .plan import Plan
+from .plan import STORED, Plan
 from .planvalues import as_list, shown
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ MAX_FILE_BYTES = 64 * 2**20
 
 _PROBLEMS_SHOWN = 10
 _ENTRIES = {"contract": "contract", "contracts": "contract", "guards": "guard", "checks": "check"}
-_EXPECTED = {"model_type": "a table", "tuple_type": "a list", "bool_type": "true or false"}
+_EXPECTED = {"model_type": "a table", "dict_type": "a table", "tuple_type": "a list", "bool_type": "true or false"}
 _EXPECTED["bool_parsing"] = _EXPECTED["bool_type"]
 
 
@@ -92,11 +92,16 @@ def parse_plan(data: Any, source: str) -> Plan:
     raise MeaError("\n".join(lines))
 
 
+def stored_plan(data: Mapping[str, Any]) -> Plan:
+    """A plan as a ledger holds it, without contracts."""
+    return Plan.model_validate(data, context=STORED)
+
+
 def _place(data: Mapping[str, Any], location: tuple[int | str, ...]) -> str:
     words: list[str] = []
     for at, step in enumerate(location):
         if isinstance(step, str):
-            words.append(f"[{step}]" if at == 0 and step in ("setup", "defaults") else f"key {step!r}")
+            words.append(f"[{step}]" if at == 0 and step in ("setup", "defaults", "secret") else f"key {step!r}")
         else:
             key = str(location[at - 1])
             words[-1] = f"{_ENTRIES.get(key, key)} {_label(data.get(key) if at == 1 else None, step)}"

@@ -7,6 +7,7 @@ from ..scheduler.order import CycleError, stable_order
 from ..scheduler.paths import PathSet, escape, literal_start
 from .placeholders import PLACEHOLDER
 from .planvalues import shown
+from .secrets import WELL_KNOWN
 
 if TYPE_CHECKING:
     from .plan import Contract, Plan
@@ -66,7 +67,32 @@ def check_plan(plan: "Plan") -> None:
     for contract in plan.contracts:
         if problem := _incomplete(contract) or _stray_placeholder(contract) or forbidden_write(contract, protect):
             raise ValueError(f"contract {shown(contract.id)}{problem}")
+        if problem := _effect(contract) or _undefined_secret(contract, plan):
+            raise ValueError(f"contract {shown(contract.id)}{problem}")
+    for name, secret in plan.secret.items():
+        if secret.plain and secret.model_fields_set != {"plain"}:
+            raise ValueError(f"secret {shown(name)}: a plain one is sent nowhere; remove 'plain' or the other keys")
+        if not (secret.plain or secret.upstream or name in WELL_KNOWN):
+            raise ValueError(f"secret {shown(name)}: add 'upstream' (its API's URL) or 'plain = true'")
     _check_needs(plan.contracts)
+
+
+def _effect(contract: "Contract") -> str | None:
+    if contract.effect == "compensable" and not contract.compensate:
+        return ": its effect is compensable, but nothing undoes it; add 'compensate' (a command)"
+    if contract.compensate and contract.effect not in (None, "compensable"):
+        return f", key 'compensate': an effect that is {contract.effect} has none; remove it or 'effect'"
+    return None
+
+
+def _undefined_secret(contract: "Contract", plan: "Plan") -> str | None:
+    for name in contract.secrets:
+        if name not in plan.secret and name not in WELL_KNOWN:
+            return (
+                f", key 'secrets': mea doesn't know what {name} is for; add a table [secret.{name}] with 'upstream' "
+                "(its API's URL), or with 'plain = true' to let commands read it"
+            )
+    return None
 
 
 def _incomplete(contract: "Contract") -> str | None:

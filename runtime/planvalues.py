@@ -1,13 +1,16 @@
 """The kinds of value in a plan: how loosely each may be typed, and its limits."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Set
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator
 
-from ..scheduler.paths import normalize, with_contents
+from ..sandbox.gateway import hosts
+from ..scheduler.paths import escape, literal_start, normalize, with_contents
 
 # Linux passes no single argument or variable of 128 KiB or more to a program.
 MAX_COMMAND_BYTES = 100_000
@@ -17,7 +20,6 @@ MAX_NUMBER = 1_000_000_000
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])i?)?b?", re.IGNORECASE)
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
-_MIN_MEMORY = 2**20
 
 
 def shown(value: Any) -> str:
@@ -108,7 +110,33 @@ def _id(value: Any) -> str:
 def _host(value: Any) -> str:
     if not isinstance(value, str):
         raise ValueError(f'expected host names such as ["example.com"], not {shown(value)}')
-    return _name(value)
+    try:
+        return str(hosts.parse(_name(value)))
+    except ValueError as error:
+        raise ValueError(f"{error}, not {shown(value)}") from None
+
+
+def url(value: Any) -> str:
+    """The value is not shown, since a wrong one may hold a password."""
+    text = _name(value)
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(text)
+        host = hosts.parse(parts.netloc).host
+        if parts.scheme in ("http", "https") and "*" not in host and re.fullmatch(r'[!"$->@-~]+', text):
+            return text.rstrip("/")
+    raise ValueError('expected a URL such as "https://api.example.com/v1", with no user, password or query')
+
+
+def _header(value: Any) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]+", name := _name(value)):
+        raise ValueError(f'expected a header\'s name such as "x-api-key", not {shown(value)}')
+    return name
+
+
+def _prefix(value: Any) -> str:
+    if not re.fullmatch(r"([!-~][ -~]*)?", text := _string(value, MAX_NAME_LENGTH)):
+        raise ValueError(f'expected plain text such as "Bearer ", not {shown(value)}')
+    return text
 
 
 def _variable(value: Any) -> str:
@@ -130,6 +158,13 @@ def pattern(value: Any) -> str:
     if ".git" in normal.split("/"):
         raise ValueError(f"{shown(text)} is inside .git, which no contract can read or change; remove it")
     return normal
+
+
+def _folder(value: Any) -> str:
+    start = literal_start(normal := pattern(value))
+    if not start or normal not in (escape(start), f"{escape(start)}/**"):
+        raise ValueError(f'expected one folder of the project, such as "node_modules", not {shown(value)}')
+    return start
 
 
 def _pattern_with_contents(value: Any) -> str:
@@ -168,12 +203,12 @@ def _count(value: Any) -> int:
     return number
 
 
-def _memory(value: Any) -> int:
+def _size(value: Any, least: int = 2**20) -> int:
     match = _SIZE.fullmatch(str(value).strip())
     if not match:
         raise ValueError(f'expected a size such as "512M" or "2G", not {shown(value)}')
     size = int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower()))
-    if not _MIN_MEMORY <= size < 2**53:
+    if not least <= size < 2**53:
         raise ValueError(f'{shown(value)} means {size:,} bytes; write a size such as "512M" or "2G"')
     return size
 
@@ -195,4 +230,10 @@ Each = Annotated[str | tuple[str, ...] | None, BeforeValidator(_each)]
 Mounts = Annotated[tuple[str, ...], BeforeValidator(_list_of(_mount))]
 Amount = Annotated[float, BeforeValidator(_amount)]
 Count = Annotated[int, BeforeValidator(_count)]
-Memory = Annotated[int, BeforeValidator(_memory)]
+Size = Annotated[int, BeforeValidator(_size)]
+SmallSize = Annotated[int, BeforeValidator(lambda value: _size(value, 2**10))]
+Folders = Annotated[tuple[str, ...], BeforeValidator(_list_of(_folder))]
+VariableName = Annotated[str, BeforeValidator(_variable)]
+Url = Annotated[str, BeforeValidator(url)]
+Header = Annotated[str, BeforeValidator(_header)]
+Prefix = Annotated[str, BeforeValidator(_prefix)]

@@ -55,13 +55,14 @@ class Project:
         own = (folder.resolve() for folder in (skip, state, trees.store.folder) if folder)
         self._skipped = [str(folder.relative_to(self.root)) for folder in own if self.root in folder.parents]
 
-    def scan(self, writes: Iterable[str] = (), reads: Iterable[str] = ()) -> Scan:
+    def scan(self, writes: Iterable[str] = (), reads: Iterable[str] = (), skip: Iterable[str] = ()) -> Scan:
+        """Folders in `skip`, and links in their place, are left out as if they were not there."""
         if not self.root.is_dir():
             raise MeaError(f"The project {self.root} is not a folder. Name the project's folder with -C.")
         with self._lock:
             try:
                 self._cache.begin()
-                scan = _Walk(self.root, self._trees, self._cache, self._skipped).scan(writes, reads)
+                scan = _Walk(self.root, self._trees, self._cache, [*self._skipped, *skip]).scan(writes, reads)
                 self._cache.save()
             except PermissionError as error:
                 raise MeaError(
@@ -187,7 +188,7 @@ class _Walk:
                     continue
                 # Spelt out, since this loop is most of a warm scan.
                 stamp = (mode := st.st_mode, st.st_size, st.st_mtime_ns, st.st_ctime_ns, st.st_ino)
-                if stat.S_ISREG(mode) or is_storable(mode):
+                if stat.S_ISREG(mode) or (is_storable(mode) and folder + name not in self._skipped):
                     files[name] = stamp
                 elif stat.S_ISDIR(mode) and folder + name not in self._skipped:
                     folders[name] = stamp

@@ -3,7 +3,9 @@
 from collections.abc import Collection
 
 from ..sandbox.trees import Trees
-from ..scheduler.paths import PathSet
+from ..scheduler.paths import PathSet, literal_start
+from .admission import admit_items
+from .errors import MeaError
 from .events import Survey
 from .expand import Item, expand
 from .plan import Contract, Plan
@@ -20,7 +22,8 @@ def survey(project: Project, trees: Trees, plan: Plan, limit: int | None) -> tup
     """
     globs = {contract.each for contract in plan.contracts if isinstance(contract.each, str)}
     writes, reads = _patterns([contract for contract in plan.contracts if contract.each is None])
-    scan = project.scan(writes, reads | globs)
+    scan = project.scan(writes, reads | globs, _built_by_setup(plan))
+    _refuse_ignored_inputs(plan, scan)
 
     def matches(paths: PathSet) -> list[str]:
         found = [path for path in files(trees, scan.tree, paths) if path not in scan.built]
@@ -31,11 +34,23 @@ def survey(project: Project, trees: Trees, plan: Plan, limit: int | None) -> tup
     items = expand(plan, matches, limit)
     if any(item.group for item in items):
         scan = scan_for(project, plan, [item.contract for item in items])
+        admit_items(plan, items, str(project.root))
     return scan, items
 
 
 def scan_for(project: Project, plan: Plan, contracts: Collection[Contract]) -> Scan:
-    return project.scan(*_patterns(contracts))
+    return project.scan(*_patterns(contracts), _built_by_setup(plan))
+
+
+def _built_by_setup(plan: Plan) -> tuple[str, ...]:
+    return plan.setup.outputs if plan.setup else ()
+
+
+def _refuse_ignored_inputs(plan: Plan, scan: Scan) -> None:
+    """All roles see what the setup built, so it is given no file that is hidden from them."""
+    for pattern in plan.setup.inputs if plan.setup else ():
+        if (path := literal_start(pattern)) in scan.hidden:
+            raise MeaError(f"The setup's input {path} is ignored, so it is hidden. Stop ignoring it, or leave it out.")
 
 
 def _patterns(contracts: Collection[Contract]) -> tuple[set[str], set[str]]:

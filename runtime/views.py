@@ -52,11 +52,16 @@ class Views:
         self._trees, self._project, self._start, self._private = trees, project, start, survey.private
         self._built, self._protect = frozenset(survey.built), PathSet(plan.protect)
         self._dependencies = {path: os.path.realpath(f"{project}/{path}") for path in survey.dependencies}
+        self._inputs, self._outputs = (plan.setup.inputs, plan.setup.outputs) if plan.setup else ((), ())
+        self._mount_points = trees.edit(EMPTY, dict.fromkeys(self._outputs, FOLDER)) if self._outputs else EMPTY
         self._visible = functools.lru_cache(1024)(self._visible_tree)
 
     def scope(self, contract: Contract) -> Scope:
         writable = PathSet((*contract.writes, *contract.shared))
         declared = PathSet((*writable.patterns, *contract.reads)) if contract.reads else writable
+        if contract.hermetic and self._inputs:
+            # What the setup built is part of what it sees, so its evidence must not outlive a change of these.
+            declared = PathSet((*declared.patterns, *self._inputs))
         private = EMPTY
         if self._private != EMPTY:
             named = PathSet([pattern for pattern in contract.reads if self.rules.names_outright(pattern)])
@@ -80,7 +85,8 @@ class Views:
             parents = {path: path.rpartition("/")[0] for path in self._dependencies}
             added = {path: FOLDER for path, parent in parents.items() if not parent or trees.entry(tree, parent)}
         added.update(self._absent(tree, scope.private))
-        return trees.edit(tree, added) if added else tree
+        tree = trees.edit(tree, added) if added else tree
+        return trees.edit(tree, dict(self._absent(tree, self._mount_points))) if self._outputs else tree
 
     def _absent(self, tree: str, extra: str, prefix: str = "") -> Iterator[tuple[str, Entry]]:
         """The parts of `extra` that fit beside what the tree holds."""
@@ -125,16 +131,19 @@ class Views:
             except ShapeError as error:
                 raise WriteSetError(f"replaced {error.path}, which holds files outside its write set") from None
         dropped = {*capture.dropped, *(change.path for change in changes if change.path in ignored)}
-        listed = sorted(path for path in dropped if not is_cache(path))[:DROPPED_LIMIT]
+        listed = sorted(path for path in dropped if not is_cache(path) and not self._is_output(path))[:DROPPED_LIMIT]
         return Branch(tree, paths, listed, hashlib.sha256(repr(kept).encode()).hexdigest()[:16])
 
     def _is_ignored(self, scope: Scope, base: str, change: Change) -> bool:
         """Ignored files that were shown to the Executor are still not its to change."""
-        if change.path in self._built:
+        if change.path in self._built or self._is_output(change.path):
             return True
         if scope.private == EMPTY:
             return False
         return bool(self._trees.entry(scope.private, change.path)) and not self._trees.entry(base, change.path)
+
+    def _is_output(self, path: str) -> bool:
+        return any(f"{path}/".startswith(f"{output}/") for output in self._outputs)
 
     def tampered(self, view: View, capture: Capture) -> list[str]:
         """The files of the audited tree that a check on a throwaway view changed. Rebuilding built code is fine."""

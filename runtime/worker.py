@@ -1,17 +1,23 @@
 """The one worker function: run a command on a snapshot in a sandbox. It is the same here and on a cluster."""
 
+import contextlib
 import os
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from ..sandbox.protocol import Bind, Launch, Outcome, Sandbox, SandboxError, Stop
-from ..sandbox.snapshots import Capture, CaptureError, Snapshots, View
+from ..sandbox.gateway import Gateway
+from ..sandbox.protocol import Bind, Launch, Limits, Mount, Outcome, Sandbox, SandboxError, Stop
+from ..sandbox.snapshots import Capture, CaptureError, Snapshot, Snapshots, View
 from ..sandbox.trees import Trees
 from ..scheduler.paths import PathSet
+from .builds import Builds, Recipe
 from .ignore import IgnoreRules, is_cache
+from .leaks import find_leak
+from .reach import mask_for, run_with
+from .secrets import Key
 
 GRACE = 3
 """Seconds that a cancelled command has to end by itself."""
@@ -28,6 +34,10 @@ class Site:
     """Ignored paths that the plan names as outputs."""
     sandbox: str
     snapshots: Literal["auto", "overlay", "copy"]
+    image: str | None = None
+    needs: frozenset[str] = frozenset()
+    """The features that a node's sandbox must have."""
+    setup: Recipe | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +49,15 @@ class Job:
     mounts: tuple[str, ...] = ()
     keep_new: bool = True
     """False for a throwaway view, of which only changes to existing files are of interest."""
+    limits: Limits = Limits()  # noqa: RUF009
+    resources: Mapping[str, float] = field(default_factory=dict)
+    """What it asks of a cluster, beside `limits.cpus` and `limits.memory`."""
+    image: str | None = None
+    """In place of the site's."""
+    network: tuple[str, ...] = ()
+    secrets: tuple[Key, ...] = ()
+    terminal: bool = False
+    """A person's shell, of which nothing is captured."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +72,16 @@ class Result:
     """For a writable view, unless it could not be captured."""
     fault: str = ""
     """Why there is no outcome, or no capture."""
+    refused: tuple[str, ...] = ()
+    in_setup: bool = False
+    """The command never ran: all of this is about the setup, which failed."""
+    leaked: bool = False
+    """The change holds a secret, which `fault` names."""
+
+
+class _SetupError(Exception):
+    def __init__(self, result: Result) -> None:
+        self.result = result
 
 
 class Worker:
@@ -63,28 +92,73 @@ class Worker:
         if site.snapshots == "overlay" and not overlay:
             raise SandboxError(f"Overlay snapshots don't work in {state}. Use `--snapshots copy`, or move MEA_HOME.")
         self.stop = Stop(GRACE)
-        self._site, self._sandbox, self._node = site, sandbox, node
+        self._site, self._trees, self._sandbox, self._node = site, trees, sandbox, node
         self._snapshots = Snapshots(trees, state / "snapshots", site.project, site.base, overlay=overlay)
+        self._gateway = Gateway(state / "gateway")
+        self._builds = site.setup and Builds(site.setup, trees, state / "setup", self.stop)
 
     def work(self, job: Job) -> Result:
-        started = time.time()
-        finished = outcome = capture = None
-        fault = ""
+        result = Result(self._node, self._environment(job), time.time(), 0)
         try:
-            with self._snapshots.open(job.view) as snapshot:
+            with self._with_setup(job) as view, self._snapshots.open(view) as snapshot:
                 # Outer mounts first, so that the snapshot covers the live project in a mount that holds it.
                 binds = (Bind(os.path.realpath(path), path) for path in job.mounts)
                 mounts = tuple(sorted((*snapshot.mounts, *binds), key=lambda mount: len(mount.target)))
-                started = time.time()
-                outcome = self._sandbox.run(
-                    Launch(job.argv, self._site.project, mounts, job.timeout, job.env), self.stop
-                )
-                finished = time.time()
-                if job.view.writable and outcome.ending != "cancelled":
-                    capture = snapshot.capture(self._is_litter if job.keep_new else lambda _path, _folder: True)
+                result = self._run(job, mounts)
+                result = self._capture(job, snapshot, result)
+        except _SetupError as error:
+            return error.result
         except (SandboxError, CaptureError, OSError) as error:
-            fault = str(error)
-        return Result(self._node, self._sandbox.fingerprint, started, finished or time.time(), outcome, capture, fault)
+            result = replace(result, finished=result.finished or time.time(), fault=str(error))
+        return _masked(result, job.secrets) if job.secrets else result
+
+    def _environment(self, job: Job) -> str:
+        return f"{self._sandbox.fingerprint} {job.image}" if job.image else self._sandbox.fingerprint
+
+    def _run(self, job: Job, mounts: tuple[Mount, ...]) -> Result:
+        launch = Launch(
+            job.argv, self._site.project, mounts, job.timeout, job.env, job.limits, job.image, terminal=job.terminal
+        )
+        started = time.time()
+        outcome, refused = run_with(self._sandbox, self._gateway, launch, self.stop, job.network, job.secrets)
+        return Result(self._node, self._environment(job), started, time.time(), outcome, refused=refused)
+
+    @contextlib.contextmanager
+    def _with_setup(self, job: Job) -> Iterator[View]:
+        """The job's view, with what the setup builds from the inputs in it."""
+        view, recipe = job.view, self._site.setup
+        if not (self._builds and recipe):
+            yield view
+            return
+
+        def build(folder: str) -> None:
+            setup = Job(
+                recipe.argv,
+                view,
+                recipe.timeout,
+                recipe.env,
+                limits=recipe.limits,
+                image=job.image,
+                network=recipe.network,
+            )
+            result = self._run(setup, (Bind(folder, self._site.project, writable=True),))
+            if not (result.outcome and (result.outcome.ending, result.outcome.exit_code) == ("exited", 0)):
+                raise _SetupError(replace(result, in_setup=True))
+
+        with self._builds.use(view.tree, self._environment(job), build) as outputs:
+            yield replace(view, dependencies={**view.dependencies, **outputs})
+
+    def _capture(self, job: Job, snapshot: Snapshot, result: Result) -> Result:
+        """What a command left as it broke a limit is not worth storing, and may be huge."""
+        assert result.outcome
+        if not job.view.writable or job.terminal or result.outcome.ending not in ("exited", "timeout"):
+            return result
+        skip = self._is_litter if job.keep_new else lambda _path, _folder: True
+        if job.secrets and (
+            leak := find_leak(self._trees, job.view.tree, snapshot.mounts[0], result.started, skip, job.secrets)
+        ):
+            return replace(result, fault=leak, leaked=True)
+        return replace(result, capture=snapshot.capture(skip))
 
     def _is_litter(self, path: str, is_folder: bool) -> bool:
         if is_cache(path):
@@ -95,5 +169,13 @@ class Worker:
         return self._site.rules.ignored(path, is_folder)
 
     def close(self) -> None:
+        self._gateway.close()
         self._snapshots.close()
         self.stop.close()
+
+
+def _masked(result: Result, keys: tuple[Key, ...]) -> Result:
+    """A command chooses the names of its files, and those appear in faults and among the dropped paths."""
+    mask = mask_for(keys)
+    capture = result.capture and replace(result.capture, dropped=list(map(mask.text, result.capture.dropped)))
+    return replace(result, fault=mask.text(result.fault), capture=capture)

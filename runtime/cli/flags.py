@@ -25,4 +25,7 @@ Image = Annotated[str | None, Option("--image", metavar="NAME", help="A containe
 Ray = Annotated[str | None, Option("--ray", metavar="local|ADDRESS", help="Place the work with Ray.")]
 NoApply = Annotated[bool, Option("--no-apply", help="Keep the result, and leave the project's folder as it is.")]
 Atomic = Annotated[bool, Option("--atomic", help="Apply nothing unless every contract is verified.")]
+AcceptGrants = Annotated[
+    bool, Option("--accept-grants", help="Let the plan have the secrets, host mounts and network that it asks for.")
+]
 Limit = Annotated[int | None, Option("--limit", metavar="N", help="Take only the first N items of each `each`.")]

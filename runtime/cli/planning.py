@@ -32,6 +32,7 @@ def plan(
 
     from ...sandbox.store import Store
     from ...sandbox.trees import Trees
+    from ..grants import Grants, is_accepted
     from ..home import home, make_project_state, project_root
     from ..outline import outline
     from ..planfile import load_plan
@@ -44,11 +45,15 @@ def plan(
     with plain_errors(), contextlib.closing(Store(state)) as store:
         trees = Trees(store)
         _, items = survey(Project(root, trees, state, skip=home()), trees, loaded, limit)
-    ahead = outline(items)
+    ahead, grants = outline(items), Grants.of(loaded, root)
+    accepted = is_accepted(grants, root)
     if as_json:
-        output.show_json(ahead.model_dump())
+        output.show_json(ahead.model_dump() | {"grants": grants.to_json() | {"accepted": accepted}})
     else:
         output.show([*_order(ahead, everything), [], *_totals(ahead, len(loaded.guards), everything)])
+        if grants:
+            title: Row = ["Grants, accepted:"] if accepted else [("Grants, not yet accepted:", "warn")]
+            output.show([title, *([f"  {line}"] for line in grants.lines())])
 
 
 def _order(ahead: "Outline", everything: bool) -> Iterator[Row]:

@@ -16,7 +16,7 @@ _SHORTEST_ENCODED = 8
 
 class Mask:
     def __init__(self, values: Iterable[str]) -> None:
-        secrets = [os.fsencode(value) for value in values if len(value) >= SHORTEST]
+        secrets = [os.fsencode(bare) for value in values if len(bare := value.strip()) >= SHORTEST]
         plain = {form for secret in secrets for form in _spellings(secret)}
         encoded = {form for secret in secrets for form in _encodings(secret) if len(form) >= _SHORTEST_ENCODED}
         self.forms = sorted(plain | encoded, key=len, reverse=True)
