@@ -26,7 +26,7 @@ def names() -> list[str]:
 def build(api: APIClient, name: str, base: str | None, network: str | None) -> Iterator[str]:
     """Build `mea-NAME`, giving the builder's output line by line."""
     dockerfile = (_TOP / "images" / f"{name}.Dockerfile").read_text()
-    base = base or re.findall(r"(?m)^ARG BASE=(.+)", dockerfile)[0]
+    base = base or str(re.findall(r"(?m)^ARG BASE=(.+)", dockerfile)[0])
     pull.obtain(api, base)
     with translated(f"build mea-{name}"):
         events = api.build(

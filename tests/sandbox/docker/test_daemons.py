@@ -107,9 +107,7 @@ def test_a_stalled_daemon_gives_a_fault_and_no_second_container(blind, open_rig,
 
 def test_rootful_output_belongs_to_an_ordinary_user(tmp_path):
     with engines.started(f"--group={users.GID}") as running:
-        done = users.run_python(
-            AS_USER, IMAGE, folder=tmp_path, env={"DOCKER_HOST": running.host}
-        )
+        done = users.run_python(AS_USER, IMAGE, folder=tmp_path, env={"DOCKER_HOST": running.host})
     assert done.stdout == "False True\n", done.stderr
 
 
