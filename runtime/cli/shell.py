@@ -83,13 +83,13 @@ def _open(state: "State", tree: str, contract: "Contract | None", command: str) 
     from ...sandbox.trees import Trees
     from ..home import home, make_project_state
     from ..jobs import Jobs
-    from ..planfile import stored_plan
     from ..session import plain_errors
+    from ..terms import restored_plan
     from ..views import Scope, Views
     from ..worker import Worker
 
     opened = state.opened
-    plan, folder = stored_plan(opened.plan), make_project_state(opened.project)
+    plan, folder = restored_plan(state)[0], make_project_state(opened.project)
     with plain_errors(), contextlib.ExitStack() as stack:
         trees = Trees(stack.enter_context(contextlib.closing(Store(folder))))
         views = Views(trees, opened.project, opened.tree, opened.survey, plan)

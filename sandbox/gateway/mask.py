@@ -75,7 +75,8 @@ class Masking:
 
 
 def _spellings(secret: bytes) -> Iterator[bytes]:
-    yield from (secret, quote(secret, safe="").encode(), json.dumps(os.fsdecode(secret))[1:-1].encode())
+    """It is in lower case once it has been part of a host's name."""
+    yield from (secret, secret.lower(), quote(secret, safe="").encode(), json.dumps(os.fsdecode(secret))[1:-1].encode())
 
 
 def _encodings(secret: bytes) -> Iterator[bytes]:

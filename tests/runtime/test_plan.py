@@ -16,6 +16,7 @@ protect = "tests/*"
 [setup]
 run = "npm ci"
 inputs = "./package.json"
+outputs = "node_modules"
 
 [defaults]
 timeout = 600

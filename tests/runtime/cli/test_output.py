@@ -52,7 +52,7 @@ def test_odd_names_and_output_stay_text_on_a_terminal(project, tmp_path):
     go = Signal(tmp_path / "signal")
     script = go.wait + r"; printf '\033]0;title\007' > {item}"
     plan = plan_file(project, contract("each", script, "{item}", each="*.txt", mounts=go.mounts), NOISE)
-    with Terminal(project, "run", plan, "-j", 6) as running:
+    with Terminal(project, "run", plan, "-j", 6, "--accept-grants") as running:
         running.until("[bold]a[blink]", r"\x1b]0;title\x07", r"caf\xe9", MARKUP)
         go.give()
         assert running.finish() == 1

@@ -145,7 +145,8 @@ def test_the_live_view_shows_each_phase_and_failures(project, tmp_path):
     go = Signal(tmp_path / "signal")
     working = contract("working", go.wait, mounts=go.mounts)
     checked = contract("checked", "true", checks=go.wait, mounts=go.mounts)
-    with Terminal(project, "run", plan_file(project, working, checked, BAD, GOOD), "-j", 4) as terminal:
+    plan = plan_file(project, working, checked, BAD, GOOD)
+    with Terminal(project, "run", plan, "-j", 4, "--accept-grants") as terminal:
         terminal.until("1 running", "1 auditing", "1 failed", "1 landed", "2/4", "working", "checked", "exited with 1")
         go.give()
         assert terminal.finish() == 1

@@ -1,0 +1,94 @@
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from mea.runtime import MeaError
+from projects import contract, statuses
+from registry import publish
+from webserver import serving
+
+COPY = {"run": "test ! -e other && grep -v bad list && mkdir -p deps/lib && cp list deps/lib", "inputs": "list"}
+COPY["outputs"] = "deps/lib"
+
+
+@pytest.fixture
+def registry(tmp_path):
+    with serving(folder=tmp_path / "served") as server:
+        publish(tmp_path / "served", server.url)
+        yield server
+
+
+def builds(home):
+    return list(home.glob("projects/*/setup/*/done"))
+
+
+@pytest.mark.parametrize("tool", ["npm", "pip"])
+def test_a_contract_adds_a_dependency_and_the_next_run_reuses_the_build(project, registry, mea_home, tool):
+    if tool == "npm":
+        root = {"name": "app", "lockfileVersion": 3, "packages": {"": {"name": "app"}}}
+        files = {"package.json": '{"name": "app"}', "package-lock.json": json.dumps(root)}
+        project.write({".npmrc": f"registry={registry.url}/npm\naudit=false\nupdate-notifier=false\n"})
+        setup = {"run": "npm ci", "inputs": [*files, ".npmrc"], "outputs": "node_modules"}
+        add = "npm install tiny && echo 'module.exports = 0' > node_modules/tiny/index.js"
+        check = "node -e 'process.exit(require(\"tiny\") - 42)'"
+    else:
+        files = {"requirements.txt": f"-i {registry.url}/simple\n"}
+        install = "pip --python .venv install --disable-pip-version-check -r requirements.txt"
+        setup = {"run": f"python -m venv --without-pip .venv && {install}", "inputs": [*files], "outputs": ".venv"}
+        add = f"echo tiny >> requirements.txt && {install} && sed -i s/42/0/ .venv/lib/*/site-packages/tiny.py"
+        check = "python -c 'import tiny; assert tiny.answer == 42'"
+    plan = {"setup": {**setup, "network": registry.host}}
+    report = project.write(files).run(contract("add", add, [*files], check, network=registry.host), plan=plan)
+    assert report.status == "completed", report.contracts[0].output
+    assert "tiny" in project.read(next(iter(files))) and not (project / setup["outputs"]).exists()
+    registry.seen.clear()
+    assert project.run(contract("use", check, checks=check), plan=plan).status == "completed"
+    assert (len(builds(mea_home)), registry.seen) == (2, [])
+
+
+def test_outputs_replace_the_hosts_folder_and_are_thrown_away(project, mea_home, snapshots):
+    project.write({"list": "one\n", "other": "", "deps/lib/host": "mine"})
+    same = "grep -qx one deps/lib/list && test ! -e deps/lib/host"
+    report = project.run(
+        contract("spoil", f"{same} && echo spoilt > deps/lib/list && touch deps/a", "deps", same),
+        contract("hermetic", f"{same} && touch b", "b", same, hermetic=True),
+        plan={"setup": COPY},
+    )
+    assert report.status == "completed" and report.contracts[0].changed == ["deps/a"]
+    assert os.listdir(project / "deps/lib") == ["host"] and len(builds(mea_home)) == 1
+
+
+def test_a_setup_that_fails_on_a_branch_fails_its_audit(project):
+    project.write({"list": "one\n"})
+    setup = {**COPY, "run": COPY["run"] + " || { echo no such package; false; }"}
+    report = project.run(
+        contract("bad", "echo bad > list", "list"), contract("b", "touch b", "b"), plan={"setup": setup}
+    )
+    assert statuses(report) == {"bad": "failed", "b": "verified"} and not (project / "deps").exists()
+    assert "the setup" in report.contracts[0].reason and "no such package" in report.contracts[0].output
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"run": "echo no such package; false"}, "(?s)the setup .* exited with 1.*no such package"),
+        ({"run": "sleep 60", "timeout": 0.2}, "timed out"),
+        ({"run": "yes", "output": "1M"}, "output limit of 1M"),
+        ({"run": "ln -s /etc deps"}, "left deps as a link"),
+        ({"outputs": "packages/*/lib"}, "expected one folder"),
+        ({"inputs": ".env"}, "input .env is ignored"),
+    ],
+)
+def test_a_setup_that_fails_at_the_start_stops_the_run(project, mea_home, keys, message):
+    with pytest.raises(MeaError, match=message):
+        project.write({".env": ""}).run(contract("a", "touch a", "a"), plan={"setup": COPY | keys})
+    assert not (project / "a").exists() and not builds(mea_home)
+
+
+def test_runs_at_once_share_one_build(project, registry):
+    setup = {"run": f"curl -fsS {registry.url}/tiny.tgz && sleep 0.5", "outputs": "out", "network": registry.host}
+    with ThreadPoolExecutor(3) as threads:
+        reports = list(threads.map(lambda name: project.run(contract(name, "ls out"), plan={"setup": setup}), "abc"))
+    assert [report.status for report in reports] == ["completed"] * 3 and len(registry.seen) == 1
