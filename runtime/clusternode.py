@@ -65,7 +65,7 @@ class NodeService:
             self._depot.unpack(parcel)
             result = worker.work(job)
             after = result.capture.tree if result.capture else job.view.tree
-            return result, one_parcel(self._trees.store, difference(self._trees, after, job.view.tree))
+            return result, one_parcel(self._trees, difference(self._trees, after, job.view.tree))
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[Worker]:
