@@ -15,6 +15,7 @@ COMMANDS = {
     "run": "running:run",
     "map": "running:map_files",
     "plan": "planning:plan",
+    "batch": "batch:batch",
     "list": "listing:list_runs",
     "report": "looking:report",
     "logs": "looking:logs",
@@ -25,6 +26,10 @@ COMMANDS = {
     "undo": "recovering:undo",
     "cancel": "recovering:cancel",
     "answer": "recovering:answer",
+    "serve": "serve:serve",
+    "image": "image:image",
+    "node": "node:node",
+    "doctor": "doctor:doctor",
     "gc": "cleaning:gc",
 }
 """Each command's module and function, in the order of the help. A function returns its exit status, or None for 0."""

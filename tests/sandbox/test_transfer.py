@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from mea.sandbox import transfer
 from mea.sandbox.store import EMPTY, LARGE, Entry, Store, StoreError
-from mea.sandbox.transfer import Depot, copy, difference, one_parcel
+from mea.sandbox.transfer import Depot, copy, difference, one_parcel, send
 from mea.sandbox.trees import Trees
 
 # Few names and contents, so that the same object turns up at many depths.
@@ -121,7 +121,7 @@ def test_one_changed_file_travels_with_only_the_folders_above_it():
         target.build(shape)
         shape["d7"]["f3"] = b"changed"
         tree = source.build(shape)
-        parcel = one_parcel(source.trees.store, difference(source.trees, tree, base))
+        parcel = one_parcel(source.trees, difference(source.trees, tree, base))
         assert len(parcel) == 3
         target.depot.unpack(parcel)
         assert target.shape(tree) == shape
@@ -130,7 +130,7 @@ def test_one_changed_file_travels_with_only_the_folders_above_it():
 @pytest.mark.parametrize("shape", [{"large": bytes(LARGE + 1)}, {str(n): bytes([n]) * LARGE for n in range(5)}])
 def test_a_big_change_does_not_fit_in_one_parcel(shape):
     with ends() as (source, _):
-        assert one_parcel(source.trees.store, difference(source.trees, source.build(shape), EMPTY)) is None
+        assert one_parcel(source.trees, difference(source.trees, source.build(shape), EMPTY)) is None
 
 
 def test_a_large_file_is_never_held_whole():
@@ -149,8 +149,23 @@ def test_a_large_file_is_never_held_whole():
 def test_a_damaged_object_is_refused_with_all_above_it():
     with ends() as (source, target):
         tree = source.build({"file": b"right"})
-        first, *rest = one_parcel(source.trees.store, difference(source.trees, tree, EMPTY))
+        first, *rest = one_parcel(source.trees, difference(source.trees, tree, EMPTY))
         with pytest.raises(StoreError, match="damaged"):
             target.depot.unpack([first._replace(data=b"wrong"), *rest])
         assert first.object.id not in target.trees.store
         assert tree not in target.trees.store
+
+
+WIDE = {f"file{n}": b"%d" % n for n in range(400)}
+
+
+@settings(max_examples=40)
+@given(shapes, shapes, st.sets(st.sampled_from(sorted(WIDE)), max_size=5))
+def test_a_wide_folder_travels_as_its_changed_entries(old, new, removed):
+    wanted = {name: value for name, value in WIDE.items() if name not in removed} | new | {"file7.5": b"new"}
+    with ends() as (source, target):
+        base, tree = source.build(WIDE | old), source.build(wanted)
+        target.build(WIDE | old)
+        asyncio.run(send(difference(source.trees, tree, base), source, target))
+        assert target.shape(tree) == wanted
+        assert dict(target.received)[tree] < 400 < source.trees.store.size(tree) / 10

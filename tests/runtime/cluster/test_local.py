@@ -1,14 +1,14 @@
 """Ray takes seconds to start, so each test runs several scenarios, in a namespace with no way out."""
 
 import asyncio
-import contextlib
 import faulthandler
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -17,18 +17,13 @@ import psutil
 import pytest
 
 import isolated
+from clusters import until
 from mea.runtime import MeaError, run_async
 from projects import Folder, Signal, contract, on_disk, statuses
 
 # Otherwise Ray looks for a route to a public address, to learn this machine's own.
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "made-up-token"}
-IMPATIENT = {
-    "RAY_health_check_initial_delay_ms": "0",
-    "RAY_health_check_period_ms": "500",
-    "RAY_health_check_timeout_ms": "1500",
-    "RAY_health_check_failure_threshold": "3",
-}
 FILES = {
     "notes": "one\n\n\n\ntwo\n",
     "old/file": "old\n",
@@ -41,18 +36,10 @@ CONTRACTS = [
     contract("move", "mv old new && ln -s file new/link && chmod +x new/file", ["old", "new"], "test -x new/link"),
     contract("double", "cat data/large data/large > data/double", ["data/double"], "test -s data/double"),
     contract("sum", "cksum data/double > sum", ["sum"], "cksum data/double | cmp - sum", needs=["double"]),
-    contract("variables", "env | sort > variables", ["variables"]),
+    contract("variables", "env | grep -v IDEMPOTENCY | sort > variables", ["variables"]),
     contract("stray", "touch elsewhere", ["here"]),
     contract("false", "touch claim", ["claim"], "false"),
 ]
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.05)
-    return found
 
 
 def processes(text=""):
@@ -63,7 +50,9 @@ def processes(text=""):
 
 
 def ray_folders():
-    return set(Path("/tmp").glob("mea-ray-*"))
+    """Those of the nodes in this namespace. Other tests have theirs in the same /tmp."""
+    arguments = " ".join(word for process in processes() for word in process.info["cmdline"])
+    return set(map(Path, re.findall(r"/tmp/mea-ray-\w+", arguments)))
 
 
 def same_as_embedded(project, ray):
@@ -124,6 +113,15 @@ def handlers():
     return signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGINT), faulthandler.is_enabled()
 
 
+def few_processes(folder, ray):
+    """Ray starts no process for a job, however many there are."""
+    counts = []
+    each = contract("job", "touch {item}", ["{item}"], each=[f"f{n}" for n in range(500)])
+    report = Folder(folder / "many").run(each, jobs=8, ray=ray, observer=lambda *_: counts.append(len(psutil.pids())))
+    assert report.status == "completed"
+    assert len(processes("ray::")) <= 2 and max(counts) < 100, (processes(), max(counts))
+
+
 def on_local(folder):
     folder, before = Path(folder), handlers()
     project = Folder(folder / "project")
@@ -132,13 +130,14 @@ def on_local(folder):
     assert len(bytes.fromhex(node)) == 28
     assert not processes()
 
-    from mea.runtime.clusterlink import connected
+    from mea.runtime.cluster.link import connected
 
     with connected("local"):
         import ray
 
         all_at_once_then_killed(folder, "local")
         cancelled(folder, "local")
+        few_processes(folder, "local")
         assert ray.is_initialized()
         assert not ray.get_runtime_context().runtime_env.get("working_dir")
         listening = {found.laddr.ip for found in psutil.net_connections() if found.status == "LISTEN"}
@@ -147,7 +146,8 @@ def on_local(folder):
         stranger = f"from ray._raylet import GcsClient; GcsClient('{ray.get_runtime_context().gcs_address}')"
         tried = subprocess.run([sys.executable, "-P", "-c", stranger], env=os.environ | TOKEN, capture_output=True)
         assert b"AuthenticationError" in tried.stderr, tried
-    assert not processes()
+        (kept,) = ray_folders()
+    assert not processes() and not kept.exists()
     assert handlers() == before
     assert "RAY_AUTH_TOKEN" not in os.environ
 
@@ -155,127 +155,45 @@ def on_local(folder):
 def test_our_own_instance(tmp_path):
     long = tmp_path / "t".ljust(149 - len(str(tmp_path)), "t")
     long.mkdir()
-    before = ray_folders()
     done = isolated.call(on_local, tmp_path / "user", tmp_path, env={"MEA_HOME": tmp_path / "state", "TMPDIR": long})
     assert (done.stdout, done.stderr) == ("", "")
     assert not list(long.iterdir())
-    assert ray_folders() <= before
-
-
-@contextlib.contextmanager
-def head_apart(state, *hidden):
-    """A head that keeps its state in `state`, and to which the `hidden` folders are empty."""
-    hide = "".join(f"mount -t tmpfs none '{path}' && " for path in hidden)
-    with subprocess.Popen(
-        ["unshare", "-m", "sh", "-c", hide + 'exec "$0" -m mea.runtime.clusterhead', sys.executable],
-        env=os.environ | {"MEA_HOME": str(state)},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        text=True,
-    ) as head:
-        yield head.stdout.readline().strip()
-
-
-SECOND_NODE = """
-import sys
-from ray._private.node import Node
-from ray._private.parameter import RayParams
-from ray._private.resource_isolation_config import ResourceIsolationConfig
-params = RayParams(
-    gcs_address=sys.argv[1], node_ip_address="127.0.0.1", num_cpus=1, object_store_memory=80 << 20,
-    include_log_monitor=False, resource_isolation_config=ResourceIsolationConfig(),
-)
-print(Node(params, head=False).node_id, flush=True)
-sys.stdin.read()
-"""
-
-
-def second_node_falls_silent(folder, address):
-    """Ray gives one job to each core of two nodes. The second node's job runs again on the first."""
-    import ray
-
-    project, gate = Folder(folder / "silent"), Signal(folder / "gate")
-    jobs = int(ray.cluster_resources()["CPU"]) + 1
-    each = contract("job", f"sleep 999 & {gate.wait}; echo once >> {{item}}", ["{item}"], mounts=gate.mounts)
-    with (
-        subprocess.Popen(
-            [sys.executable, "-c", SECOND_NODE, address],
-            env=os.environ | {"MEA_HOME": str(folder / "second")},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        ) as second,
-        ThreadPoolExecutor(1) as thread,
-    ):
-        node = second.stdout.readline().strip()
-        running = thread.submit(project.run, each | {"each": [f"f{n}" for n in range(jobs)]}, jobs=jobs, ray=address)
-        try:
-            until(lambda: len(processes("sleep 999")) == jobs)
-            silent = psutil.Process(second.pid).children(recursive=True)
-            for process in silent:
-                process.suspend()
-        finally:
-            gate.give()
-        report = running.result()
-        for process in silent:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-    causes = sorted([attempt.cause or "" for attempt in found.attempts] for found in report.contracts)
-    assert causes == [[""]] * (jobs - 1) + [["lost", ""]]
-    assert node not in nodes_of(report)
-    assert {project.read(f"f{n}") for n in range(jobs)} == {"once\n"}
-
-
-def on_an_address(folder):
-    folder = Path(folder)
-    project, state = Folder(folder / "private/project"), folder / "node"
-    with head_apart(state, folder / "private") as address:
-        os.environ["RAY_AUTH_TOKEN"] = "wrong"
-        with pytest.raises(MeaError, match="RAY_AUTH_TOKEN"):
-            project.run(CONTRACTS[-1], ray=address)
-        os.environ.update(TOKEN)
-
-        import ray
-
-        report = same_as_embedded(project, address)
-        assert not ray.is_initialized()
-        assert len(list(state.glob("projects/*/large/*"))) == 2
-
-        # From here on the connection is the calling program's.
-        ray.init(address, logging_level="CRITICAL", log_to_driver=False)
-        assert nodes_of(report) == {node["NodeID"] for node in ray.nodes()}
-        cancelled(folder, address)
-        until(lambda: not processes("ray::_Actor") and ray.available_resources() == ray.cluster_resources())
-        assert not list(state.glob("projects/*/snapshots/scratch/*"))
-
-        second_node_falls_silent(folder, address)
-
-        state.rename(folder / "moved")
-        state.touch()
-        with pytest.raises(MeaError, match=r"Ray node \w+: Can't keep state in"):
-            project.run(CONTRACTS[-1], ray=address)
-        assert ray.is_initialized()
-        ray.shutdown()
-
-
-def test_a_node_that_shares_no_files(tmp_path):
-    env = {"MEA_HOME": tmp_path / "private/state", **TOKEN, **LOOPBACK, **IMPATIENT}
-    isolated.call(on_an_address, tmp_path / "user", tmp_path, env=env)
 
 
 def driver_killed(folder):
     code = "import projects as p; p.Folder('project').run(p.contract('slow', 'sleep 999'), ray='local')"
     with subprocess.Popen([sys.executable, "-c", code], cwd=folder) as driver:
         until(lambda: processes("sleep 999"))
+        (kept,) = ray_folders()
         driver.kill()
     until(lambda: not processes())
+    assert not kept.exists()
 
 
 def test_a_killed_driver_leaves_nothing_behind(tmp_path):
-    before = ray_folders()
     isolated.call(driver_killed, tmp_path / "user", tmp_path)
-    assert ray_folders() <= before
+
+
+def under_uv_run(folder):
+    """Ray looks for `uv run` among a driver's parents, and would then upload the working directory."""
+    project = Folder(Path(folder, "project")).write({"sub/pyproject.toml": "", "sub/data": bytes(1 << 20)})
+    code = f"""
+import ray, projects as p
+from mea.runtime.cluster.link import connected
+with connected("local"):
+    assert p.Folder({str(project.path)!r}).run(p.contract("a", "touch a", ["a"]), ray="local").status == "completed"
+    assert not ray.get_runtime_context().runtime_env
+    assert not ray.experimental.internal_kv._internal_kv_list("gcs://")
+"""
+    command = ["uv", "run", "--offline", "--no-project", "--python", sys.executable, sys.executable, "-c", code]
+    subprocess.run(command, cwd=project / "sub", check=True)
+
+
+def test_started_by_uv_run_from_a_subfolder_with_a_long_tmpdir(tmp_path):
+    if not shutil.which("uv"):
+        pytest.skip("needs uv")
+    (long := tmp_path / "t".ljust(149 - len(str(tmp_path)), "t")).mkdir()
+    isolated.call(under_uv_run, tmp_path / "user", tmp_path, env={"TMPDIR": long})
 
 
 class Quiet(BaseHTTPRequestHandler):

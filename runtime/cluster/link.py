@@ -7,15 +7,14 @@ import os
 import secrets
 import signal
 import socket
-import subprocess
 import sys
-import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-from .errors import MeaError
+from ..errors import MeaError
+from . import own
 
 LOCAL = "local"
 
@@ -24,15 +23,10 @@ _GRPC_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _GRPC_ANSWER = b"\x04"
 """The type of a server's first frame, SETTINGS, which is its fourth byte."""
 _DRIVER_SETTINGS = {"RAY_py_gcs_connect_timeout_s": str(_REACH_SECONDS)}
-_HEAD_SETTINGS = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this keeps Ray on the loopback address.
-    "RAY_enable_metrics_collection": "0",
-    "RAY_enable_worker_prestart": "0",
-    "RAY_prestart_worker_first_driver": "0",
-    "RAY_memory_monitor_refresh_ms": "0",  # It would answer a full machine by killing the worker, with all its jobs.
-    "RAY_task_events_report_interval_ms": "0",
-}
+
+
+class UnreachableError(MeaError):
+    """Nothing that looks like Ray answers at an address."""
 
 
 class _Link:
@@ -72,53 +66,20 @@ def _open(address: str) -> contextlib.ExitStack:
         settings, head = dict(_DRIVER_SETTINGS), None
         if address == LOCAL:
             token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-            head = resources.enter_context(_own_head(token))
+            head = resources.enter_context(own.local(token["RAY_AUTH_TOKEN"]))
             settings |= token
         elif address != "auto":
-            _reach(address)
+            reach(address)
         resources.enter_context(_variables(settings))
         import ray
 
-        _init(head() if head else address, own=bool(head))
+        _init(head.ready()[0] if head else address, is_own=bool(head))
         resources.callback(ray.shutdown)
         return resources.pop_all()
 
 
-@contextlib.contextmanager
-def _own_head(token: Mapping[str, str]) -> Iterator[Callable[[], str]]:
-    """Start the head. What it gives waits for the head's address."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-    with (
-        tempfile.TemporaryFile() as log,
-        subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.clusterhead"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            cwd="/",
-            env={**inherited, **_HEAD_SETTINGS, **token},
-            start_new_session=True,
-        ) as keeper,
-    ):
-
-        def address() -> str:
-            assert keeper.stdout
-            if line := keeper.stdout.readline():
-                return line.decode().strip()
-            keeper.wait()
-            log.seek(0)
-            cause = log.read().decode(errors="replace").strip().rpartition("\n")[2]
-            raise MeaError(f"Ray could not start: {cause}\nLeave out --ray to run on this machine without it.")
-
-        try:
-            yield address
-        finally:
-            # Closing the pipe would not do if the calling program has forked.
-            keeper.communicate(b"." if keeper.returncode is None else None)
-
-
-def _reach(address: str) -> None:
-    """Ray would try an address that doesn't answer for minutes."""
+def reach(address: str) -> str:
+    """The address in numbers. Ray would try one that doesn't answer for minutes."""
     try:
         parts = urlsplit(f"//{address}")
         if not (parts.hostname and parts.port) or parts.path:
@@ -128,18 +89,20 @@ def _reach(address: str) -> None:
                 peer.sendall(_GRPC_GREETING)
                 if peer.makefile("rb").read(4)[3:] != _GRPC_ANSWER:
                     raise OSError("what answers there is not Ray's head, whose port is usually 6379")
+            host, port = peer.getpeername()[:2]
+            return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     except ValueError:
         raise MeaError(
             f"{address!r} is not a Ray address that mea can use. Give `local`, `auto`, or the head's HOST:PORT."
         ) from None
     except OSError as error:
-        raise MeaError(
+        raise UnreachableError(
             f"Can't reach Ray at {address}: {error.strerror or error}. "
             "Check that its head is running, or use `--ray local`."
-        ) from None
+        ) from error
 
 
-def _init(address: str, *, own: bool) -> None:
+def _init(address: str, *, is_own: bool) -> None:
     import ray
     from ray._private import ray_constants, worker
     from ray.exceptions import AuthenticationError
@@ -150,7 +113,7 @@ def _init(address: str, *, own: bool) -> None:
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False,  # Under `uv run` it would upload the working directory.
         "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True,
         "NUM_REDIS_GET_RETRIES": 1,
-        "ENABLE_RAY_CLUSTER": ray_constants.ENABLE_RAY_CLUSTER and not own,
+        "ENABLE_RAY_CLUSTER": ray_constants.ENABLE_RAY_CLUSTER and not is_own,
     }
     # No setting stops Ray from printing the death of a worker on standard output. The ledger has that news.
     silence = {"listen_error_messages": lambda *_: None}
@@ -174,7 +137,7 @@ def _init(address: str, *, own: bool) -> None:
         cause = str(error).strip().partition("\n")[0]
         raise MeaError(
             f"Can't join Ray at {address}: {cause}\nRun mea on one of the cluster's nodes, with its versions of Ray "
-            "and Python. `ray start --address ADDRESS --num-cpus 0` makes this machine one."
+            "and Python. `mea node --join ADDRESS --cpus 0` makes this machine one."
         ) from error
 
 
