@@ -1,0 +1,160 @@
+"""`mea batch`."""
+
+import math
+import os
+import signal
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from ..errors import MeaError
+from ..wording import count
+from . import flags, output
+
+if TYPE_CHECKING:
+    from ..batch import Batch, Budget
+    from ..batchfile import BadLine, BatchJob
+    from ..batchresults import JobResult
+    from ..grants import Grants
+
+_ROWS = 50
+
+
+def batch(
+    file: Annotated[str, Argument(metavar="FILE", help="JSON Lines, one job a line.")],
+    results: Annotated[
+        str | None, Option("--results", metavar="PATH", help="Default: NAME.results.jsonl beside the file.")
+    ] = None,
+    work: Annotated[
+        str | None, Option("--work", metavar="DIR", help="Where clones go. Default: NAME.work beside the file.")
+    ] = None,
+    failed: Annotated[bool, Option("--failed", help="Give the jobs that failed another turn.")] = False,
+    max_cost: Annotated[float | None, Option("--max-cost", metavar="USD", min=0, help="For all jobs.")] = None,
+    max_tokens: Annotated[int | None, Option("--max-tokens", metavar="N", min=0, help="For all jobs.")] = None,
+    max_time: Annotated[str | None, Option("--max-time", metavar="TIME", help="Such as 90m or 8h.")] = None,
+    jobs: flags.Jobs = None,
+    sandbox: flags.Sandbox = "auto",
+    image: flags.Image = None,
+    ray: flags.Ray = None,
+    no_apply: flags.NoApply = False,
+    atomic: flags.Atomic = False,
+    accept_grants: flags.AcceptGrants = False,
+    everything: flags.Everything = False,
+    as_json: flags.Json = False,
+) -> int:
+    """Run many jobs from one pool. Start it again to go on: finished jobs are not repeated.
+
+    \b
+      {"id": "api", "project": "repos/api", "plan": "upgrade.toml"}
+      {"id": "web", "git": "https://example.com/web.git", "task": "Drop Python 3.9.", "agent": "codex"}
+    """
+    import asyncio
+
+    from .. import quantities
+    from ..api import as_options
+    from ..batch import Batch, Budget
+    from ..batchresults import Results
+
+    if max_cost is not None and math.isnan(max_cost):
+        raise MeaError("--max-cost is an amount of dollars, such as 25.")
+    budget = Budget(max_cost, max_tokens, None if max_time is None else quantities.seconds(max_time))
+    options = as_options(
+        {"jobs": jobs, "sandbox": sandbox, "image": image, "ray": ray, "apply": not no_apply, "atomic": atomic}
+    )
+    entries, source = _read(file), Path(os.path.abspath(file))
+    clones = Path(work or source.with_suffix(".work")).resolve()
+    kept = Results(Path(results or source.with_suffix(".results.jsonl")).resolve())
+    running = Batch(kept, options, source.parent, clones, lambda result: output.tell([_row(result, 0)]))
+    try:
+        left = running.admit(entries, _acceptor(accept_grants), failed)
+        cloning = f" Clones are in {clones}." if any(getattr(entry, "git", None) for entry in entries) else ""
+        output.tell([[f"{count(len(entries), 'job')}, {left:,} to run.{cloning}"]])
+        cancelled = asyncio.run(_run(running, budget))
+    finally:
+        kept.close(running.now.values())
+    found = list(running.now.values())
+    if as_json:
+        output.show_json({"results": str(kept.path), "jobs": [result.model_dump() for result in found]})
+    output.tell([[]])
+    (output.tell if as_json else output.show)(_summary(found, kept.path, everything))
+    return 130 if cancelled else _exit_status(found)
+
+
+def _read(file: str) -> "list[BatchJob | BadLine]":
+    from ..batchfile import MAX_FILE_BYTES, BadLine, read_jobs
+
+    with open(file, "rb") as opened:
+        entries = read_jobs(opened.read(MAX_FILE_BYTES + 1))
+    if not entries:
+        raise MeaError(f"{file} is empty. `mea batch --help` shows what a line holds.")
+    if isinstance(first := entries[0], BadLine) and all(isinstance(entry, BadLine) for entry in entries):
+        raise MeaError(f"No line of {file} is a job. Line {first.number}: {first.reason}.")
+    return entries
+
+
+def _acceptor(accept_all: bool) -> "Callable[[str, Grants], bool]":
+    """A person is asked once for each set of grants."""
+    answers: dict[Grants, bool] = {}
+
+    def accepts(job: str, grants: "Grants") -> bool:
+        if grants not in answers and not accept_all and os.isatty(0) and sys.stderr.isatty():
+            output.tell([[(f"Job {job} asks for:", "warn")], *([f"  {line}"] for line in grants.lines())])
+            print("Accept these for each job that asks for the same? [y/N] ", end="", file=sys.stderr, flush=True)
+            answers[grants] = sys.stdin.buffer.readline().strip().lower() in (b"y", b"yes")
+        return answers.get(grants, accept_all)
+
+    return accepts
+
+
+async def _run(running: "Batch", budget: "Budget") -> bool:
+    """Returns whether it was cancelled."""
+    import asyncio
+
+    task = asyncio.ensure_future(running.run(budget))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+    await asyncio.wait([task])
+    return task.cancelled() or bool(task.result())
+
+
+def _exit_status(results: "list[JobResult]") -> int:
+    statuses = {result.status for result in results} - {"completed"}
+    if all(result.status == "error" and not result.verified for result in results):
+        return 2
+    return 3 if statuses == {"waiting"} else 1 if statuses else 0
+
+
+def _row(result: "JobResult", width: int) -> output.Row:
+    tally = f"{result.verified}/{result.contracts}" if result.contracts else "-"
+    return [
+        output.padded(result.id, width),
+        (output.padded(result.status, 11), output.style_of(result.status)),
+        output.padded(tally, 9),
+        output.padded(output.duration(result.seconds) if result.contracts else "-", 11),
+        " ".join((result.reason or "").split())[:300],
+    ]
+
+
+def _summary(results: "list[JobResult]", path: Path, everything: bool) -> Iterator[output.Row]:
+    shown = results
+    if len(results) > _ROWS and not everything:
+        shown = [result for result in results if result.status != "completed"][:_ROWS]
+    width = output.column(["job", *(result.id for result in shown)])
+    titles = (("job", width), ("status", 11), ("verified", 9), ("time", 11))
+    yield [("".join(output.padded(*title) for title in titles) + "reason", "faint")]
+    yield from (_row(result, width) for result in shown)
+    if len(shown) < len(results):
+        yield [(f"... and {len(results) - len(shown):,} more; --all shows them", "faint")]
+    statuses = Counter(result.status for result in results)
+    totals = ", ".join(f"{number:,} {status}" for status, number in statuses.most_common())
+    if tokens := sum(result.tokens for result in results):
+        costs = [result.cost for result in results]
+        totals += f"; {tokens:,} tokens" + ("" if None in costs else f", ${sum(filter(None, costs)):,.2f}")
+    yield []
+    yield [(totals, "strong"), f". The results are in {path}."]
+    if statuses.keys() - {"completed"}:
+        yield ["The same command goes on, and with --failed tries failed jobs again. `mea report RUN` explains one."]

@@ -1,0 +1,135 @@
+import json
+import signal
+import subprocess
+
+import pytest
+
+from clusters import until
+from commandline import MEA, document, mea
+from mea.runtime.batch import Budget
+from mea.runtime.batchfile import BadLine, read_jobs
+from mea.runtime.batchresults import JobResult
+from projects import Folder, Signal, contract
+
+APPEND = {"contract": [contract("append", "echo once >> log", ["log"], "test -s log")]}
+
+
+def batch_file(folder, *lines):
+    text = "".join((line if isinstance(line, str) else json.dumps(line)) + "\n" for line in lines)
+    (folder / "jobs.jsonl").write_text(text)
+
+
+def results(folder):
+    return {found["id"]: found for found in map(json.loads, (folder / "jobs.results.jsonl").read_text().splitlines())}
+
+
+def statuses(folder):
+    return {name: found["status"] for name, found in results(folder).items()}
+
+
+def test_bad_lines_and_jobs_stop_no_other_and_finished_jobs_are_not_repeated(tmp_path):
+    one, two, origin = (Folder(tmp_path / name) for name in ("one", "two", "origin"))
+    origin.commit({"log": "tagged\n"}).git("tag", "v1")
+    origin.commit({"log": "later\n"})
+    (tmp_path / "plan.json").write_text(json.dumps(APPEND))
+    batch_file(
+        tmp_path,
+        {"id": "first", "project": "one", "plan": "plan.json"},
+        "{not json",
+        {"id": "second", "project": "one", "plan": APPEND},
+        {"id": "red", "project": "two", "plan": {"contract": [contract("a", "test -e fixed")]}},
+        {"id": "../clone", "git": f"file://{origin.path}", "ref": "v1", "plan": "plan.json"},
+        {"id": "no folder", "project": "three", "plan": "plan.json"},
+        {"id": "no repository", "git": "missing", "plan": "plan.json"},
+        {"id": "greedy", "project": "two", "plan": {"contract": [contract("a", "true", mounts=[str(one.path)])]}},
+    )
+    expected = {"first": "completed", "line 2": "error", "second": "completed", "red": "failed"}
+    expected |= {"../clone": "completed", "no folder": "error", "no repository": "error", "greedy": "error"}
+    for _ in range(2):
+        done = mea(tmp_path, "batch", "jobs.jsonl", status=1)
+        assert list(statuses(tmp_path).items()) == list(expected.items())
+        assert one.read("log") == "once\n" * 2
+    assert "3 completed" in done.out and str(tmp_path / "jobs.work") in done.err
+    clone = Folder(results(tmp_path)["../clone"]["project"])
+    assert (clone.path.parent, clone.read("log")) == (tmp_path / "jobs.work", "tagged\nonce\n")
+    assert "--accept-grants" in results(tmp_path)["greedy"]["reason"]
+
+    two.write({"fixed": ""})
+    found = document(tmp_path, "batch", "jobs.jsonl", "--failed", "--accept-grants", status=1)["jobs"]
+    assert {job["id"]: job["status"] for job in found} == expected | {"red": "completed", "greedy": "completed"}
+
+
+@pytest.mark.parametrize("ending", ["kill", "interrupt", "budget"])
+def test_a_batch_that_is_cut_short_goes_on_with_the_same_runs(tmp_path, ending):
+    gate, projects = Signal(tmp_path / "gate"), [Folder(tmp_path / name) for name in "abc"]
+    held = contract("held", gate.wait, needs=["append"], mounts=gate.mounts)
+    plan = {"contract": [*APPEND["contract"], held]}
+    batch_file(tmp_path, *({"id": name, "project": name, "plan": plan} for name in "abc"))
+    command = ["batch", "jobs.jsonl", "-j", "2", "--accept-grants"]
+    if ending == "budget":
+        mea(tmp_path, *command, "--max-time", "1s", status=1)
+        assert statuses(tmp_path) == {"a": "stopped", "b": "stopped", "c": "pending"}
+    else:
+        with subprocess.Popen([*MEA, *command], cwd=tmp_path, stderr=subprocess.DEVNULL) as driver:
+            until(
+                lambda: (
+                    b'"running"'
+                    in subprocess.run([*MEA, "report", "--json"], cwd=projects[1], capture_output=True).stdout
+                )
+            )
+            assert "Another `mea batch`" in mea(tmp_path, *command, status=2).err
+            driver.send_signal(signal.SIGKILL if ending == "kill" else signal.SIGINT)
+        assert driver.returncode == (-9 if ending == "kill" else 130)
+    before = results(tmp_path)
+    if ending == "kill":
+        with (tmp_path / "jobs.results.jsonl").open("a") as file:
+            file.write('{"id": "c", "sta')
+    gate.give()
+    mea(tmp_path, *command)
+    assert [project.read("log") for project in projects] == ["once\n"] * 3
+    assert ending == "budget" or results(tmp_path)["b"]["run_id"] == before["b"]["run_id"]
+
+
+def test_jobs_share_one_pool(tmp_path):
+    plan = {"contract": [contract("nap", "sleep 0.1", each=list("123"))]}
+    projects = [Folder(tmp_path / name) for name in "ab"]
+    batch_file(tmp_path, *({"project": name, "plan": plan} for name in "ab"))
+    mea(tmp_path, "batch", "jobs.jsonl", "-j", "2")
+    spans = [found["attempts"][0] for project in projects for found in document(project, "report")["contracts"]]
+    assert max(sum(b["started"] <= a["started"] < b["finished"] for b in spans) for a in spans) <= 2
+
+
+def test_a_file_that_holds_no_results_is_never_overwritten(tmp_path):
+    batch_file(tmp_path, {"id": "a", "project": ".", "plan": APPEND})
+    before = (tmp_path / "jobs.jsonl").read_text()
+    assert "not a job's result" in mea(tmp_path, "batch", "jobs.jsonl", "--results", "jobs.jsonl", status=2).err
+    assert (tmp_path / "jobs.jsonl").read_text() == before
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ('{"git": "--upload-pack=x", "plan": "p"}', "not an option"),
+        ('{"git": "ext::sh -c x", "plan": "p"}', "remote helper"),
+        ('{"git": "u", "ref": "--orphan", "plan": "p"}', "'ref'"),
+        ('{"project": "a", "git": "u", "plan": "p"}', "exactly one"),
+        ('{"project": "a", "plan": "p", "plan": "q"}', "twice"),
+        ('{"project": "a", "plna": "p"}', "unknown"),
+        ('{"project": "a\\u0000", "plan": "p"}', "null character"),
+        ('{"id": 7, "project": "b", "plan": "p"}', "line 1 is already"),
+        ("[" * 100_000, "can't be read"),
+    ],
+    ids=range(9),
+)
+def test_a_bad_line_says_why(line, reason):
+    good, bad = read_jobs('\ufeff{"id": "7", "project": "a", "plan": "p"}\r\n\r\n' + line)
+    assert good.id == "7" and isinstance(bad, BadLine)
+    assert bad.number == 3 and reason in bad.reason
+
+
+def test_the_budget_adds_up_all_jobs():
+    spent = [JobResult(id=name, status="completed", tokens=60, cost=0.6) for name in "ab"]
+    assert not Budget(cost=1.3, tokens=121, seconds=2).spent(spent, 1)
+    assert "tokens" in Budget(tokens=120).spent(spent, 0)
+    assert "$1" in Budget(cost=1).spent(spent, 0)
+    assert "unknown" in Budget(cost=9).spent([JobResult(id="a", status="running", tokens=1, cost=None)], 0)
