@@ -30,6 +30,8 @@ COMMANDS = {
     "image": "image:image",
     "node": "node:node",
     "doctor": "doctor:doctor",
+    "amend": "recovering:amend",
+    "init": "tasking:init",
     "gc": "cleaning:gc",
 }
 """Each command's module and function, in the order of the help. A function returns its exit status, or None for 0."""

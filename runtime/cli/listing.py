@@ -37,26 +37,13 @@ def list_runs(
 
 
 def _entry(folder: "RunFolder") -> dict[str, Any] | None:
-    from ..ledger import read_state
-    from ..report import run_status
+    from ..summaries import summary
 
-    # Asked first, so that a driver which ends in between is not taken for a dead one.
-    driven = folder.has_driver()
     try:
-        state = read_state(folder.ledger)
+        return summary(folder)._asdict()
     except MeaError as error:
         output.tell([[("mea: ", "warn"), str(error)]])
         return None
-    return {
-        "run_id": folder.id,
-        "status": state.status if driven else run_status(state, folder),
-        "applied": state.applied,
-        "contracts": len(state.contracts),
-        "verified": len(state.with_status("verified")),
-        "started": state.began,
-        "finished": state.ended,
-        "project": state.opened.project,
-    }
 
 
 def _table(entries: list[dict[str, Any]], everywhere: bool) -> Iterator[Row]:

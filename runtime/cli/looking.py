@@ -1,10 +1,14 @@
 """The commands that look at one run."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from ..errors import MeaError
 from . import flags, output
+
+if TYPE_CHECKING:
+    from ..home import RunFolder
 
 _Contract = Annotated[
     str | None, Argument(metavar="CONTRACT", help="A contract, an `each` or one of its items. RUN may be left out.")
@@ -16,6 +20,9 @@ def report(
     project: flags.Project = ".",
     everything: flags.Everything = False,
     as_json: flags.Json = False,
+    html: Annotated[bool, Option("--html", help="Print the dashboard's view of it, as one page to share.")] = False,
+    junit: Annotated[bool, Option("--junit", help="Print JUnit XML, for a CI system.")] = False,
+    markdown: Annotated[bool, Option("--markdown", help="Print Markdown, for a pull request.")] = False,
 ) -> None:
     """Show what landed in a run, what didn't, and why."""
     from ..home import find_run, project_root
@@ -23,7 +30,12 @@ def report(
     from ..report import load_report
     from .summary import summarise
 
+    if as_json + html + junit + markdown > 1:
+        raise MeaError("Choose one of --json, --html, --junit and --markdown.")
     folder = find_run(run, project_root(project))
+    if html or junit or markdown:
+        output.show_bytes(_exported(folder, html=html, junit=junit).encode())
+        return
     if as_json:
         output.show_json(load_report(folder).model_dump())
         return
@@ -31,6 +43,21 @@ def report(
     # An open run may end at any moment, which `load_report` allows for when it reads the ledger itself.
     loaded = load_report(folder, None if state.status == "running" else state)
     output.show(summarise(folder, state, loaded, everything=everything))
+
+
+def _exported(folder: "RunFolder", *, html: bool, junit: bool) -> str:
+    from ..report import load_report
+
+    if html:
+        from ..exports.page import page
+        from ..session import plain_errors
+
+        with plain_errors():
+            return page(folder)
+    from ..exports.junit import junit as as_junit
+    from ..exports.markdown import markdown
+
+    return (as_junit if junit else markdown)(load_report(folder))
 
 
 def logs(

@@ -1,0 +1,41 @@
+"""A run's ledger as server-sent events. It polls the file, since the driver may be any process."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from ..errors import MeaError
+from ..home import RunFolder
+from .desk import Desk
+from .reading import encoded, events_after
+
+_AT_ONCE = 500
+_POLL_SECONDS = 0.2
+_QUIET_POLLS = 75
+"""After this many without an event, a comment keeps proxies from closing the stream."""
+
+
+async def events(desk: Desk, folder: RunFolder, seq: int) -> AsyncIterator[bytes]:
+    """Ends with the event `end` once the run is at rest, and without it if the service stops first."""
+
+    def look() -> tuple[bool, list[tuple[int, bytes]]]:
+        # Asked first, so that the last events are not missed.
+        return desk.catalogue.is_active(folder), events_after(folder, seq, _AT_ONCE)
+
+    yield b"retry: 1000\n\n"
+    quiet = 0
+    while not desk.closing.is_set():
+        try:
+            active, rows = await asyncio.to_thread(look)
+        except MeaError:
+            active, rows = False, []
+        if rows:
+            seq, quiet = rows[-1][0], 0
+            yield b"".join(b"id: %d\ndata: %s\n\n" % row for row in rows)
+        elif not active:
+            if folder.path.exists():
+                yield b"event: end\ndata: %s\n\n" % encoded(await asyncio.to_thread(desk.catalogue.describe, folder))
+            return
+        elif (quiet := quiet + 1) % _QUIET_POLLS == 0:
+            yield b":\n\n"
+        if len(rows) < _AT_ONCE:
+            await asyncio.sleep(_POLL_SECONDS)
