@@ -74,10 +74,11 @@ def faults(rig: Rig) -> None:
 @probe(UNSAFE)
 def writes(rig: Rig) -> None:
     """Only writable mounts can be changed, and what is written belongs to the user."""
-    rig.holds("echo x > file", f"[ $(id -u) = {os.getuid()} ]")
+    rig.holds("echo x > file")
     expect((rig.tree / "file").stat().st_uid == os.getuid(), "the output belongs to another user")
     folders = (".", "/", "/usr", "/etc", "/dev")
-    rig.holds(*[f"! [ -w {path} ]" for path in folders], "! rm -f file", mounts=(rig.snapshot(writable=False),))
+    refused = [f"! mkdir {path}/mea-probe" for path in folders]
+    rig.holds(*refused, "! rm -f file", mounts=(rig.snapshot(writable=False),))
 
 
 @probe(UNSAFE)
@@ -86,7 +87,7 @@ def privileges(rig: Rig) -> None:
     rig.holds(
         *[f"grep -Eq '^Cap{kind}:[[:space:]]*0+$' /proc/self/status" for kind in ("Eff", "Prm", "Bnd")],
         "grep -q '^NoNewPrivs:.*1' /proc/self/status",
-        "! [ -w /proc/sys/kernel/core_pattern ]",
+        "! true >> /proc/sys/kernel/core_pattern",
     )
 
 

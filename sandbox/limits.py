@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import sys
 import time
 from collections.abc import Iterable, Iterator
 
@@ -11,8 +12,8 @@ from .protocol import Bind, Limits, Mount
 GIB = 1 << 30
 _BLOCK = 4096
 """The least that a file counts for, since a disk can run out of inodes too."""
-_FILE_CLOCK = 5
-"""CLOCK_REALTIME_COARSE, which stamps files."""
+_FILE_CLOCK = 5 if sys.platform == "linux" else time.CLOCK_REALTIME
+"""The clock that stamps files. On Linux it is CLOCK_REALTIME_COARSE, which Python has no name for."""
 
 
 def _least(ceiling: int, *paths: str) -> int:

@@ -51,7 +51,7 @@ def _deleted(folders: Iterable[str]) -> Iterator[tuple[str, os.stat_result]]:
 
 def _living(folder: str) -> str:
     """A process whose first thread has ended shows its memory and files only through another."""
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, IndexError):  # The last thread may have just been reaped.
         return f"{folder}/task/{os.listdir(f'{folder}/task')[-1]}"
     return folder
 
