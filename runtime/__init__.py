@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .api import run, run_async
-    from .control import answer, apply, cancel, resume, undo
+    from .control import amend, answer, apply, cancel, resume, undo
     from .errors import MeaError
-    from .plan import Check, Contract, Guard, Plan, Setup
+    from .plan import Check, Contract, Guard, Plan, Secret, Setup, Task
     from .planfile import load_plan
     from .report import Report
 
@@ -21,7 +21,10 @@ __all__ = [
     "MeaError",
     "Plan",
     "Report",
+    "Secret",
     "Setup",
+    "Task",
+    "amend",
     "answer",
     "apply",
     "cancel",
@@ -33,7 +36,7 @@ __all__ = [
 ]
 
 _MODULES = {"run": "api", "run_async": "api", "MeaError": "errors", "load_plan": "planfile", "Report": "report"}
-_MODULES |= dict.fromkeys(("answer", "apply", "cancel", "resume", "undo"), "control")
+_MODULES |= dict.fromkeys(("amend", "answer", "apply", "cancel", "resume", "undo"), "control")
 
 
 def __getattr__(name: str) -> Any:

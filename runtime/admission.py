@@ -30,13 +30,26 @@ def admit(plan: Plan, options: Options, project: str, sandbox: Sandbox) -> None:
         if feature not in sandbox.features:
             remedy = " Use `--sandbox docker`." if feature == "image" else ""
             raise MeaError(f"{where} uses `{key}`, which the {sandbox.name} sandbox can't provide.{remedy}")
-    for contract in plan.contracts:
-        if contract.goal or contract.criteria:
-            key = "goal" if contract.goal else "criteria"
-            raise MeaError(f"Contract {contract.id!r} uses `{key}`, which the {sandbox.name} sandbox can't provide.")
+    for contract in plan.demands:
         _admit_mounts(contract, project)
-    for names in {contract.secrets for contract in plan.contracts}:
+    for names in {contract.secrets for contract in plan.demands}:
         keys_for(names, plan)
+    if plan.task or any(
+        contract.goal or contract.criteria or contract.review == "second" for contract in plan.contracts
+    ):
+        _admit_agents(plan, options, sandbox)
+
+
+def _admit_agents(plan: Plan, options: Options, sandbox: Sandbox) -> None:
+    from .agentaccess import require_installed, resolve
+    from .roles.settings import in_use
+
+    on_this_host = sandbox.name == "bwrap" and options.ray in (None, "local") and "image" not in features(plan, options)
+    for settings in {repr(settings): settings for settings in in_use(plan)}.values():
+        if resolve(settings, max_cost=options.max_cost) and "ports" not in sandbox.features:
+            raise MeaError(f"The agent {settings.agent} needs a model, which the {sandbox.name} sandbox can't lead to.")
+        if on_this_host:
+            require_installed(settings)
 
 
 def admit_items(plan: Plan, items: Iterable[Item], project: str) -> None:
@@ -65,7 +78,7 @@ def _needs(plan: Plan, options: Options) -> Iterator[tuple[str, str, str]]:
         yield "The setup", "network", "ports"
     if any(guard.network for guard in plan.guards):
         yield "A guard", "network", "ports"
-    for contract in plan.contracts:
+    for contract in plan.demands:
         where = f"Contract {contract.id!r}"
         if contract.image:
             yield where, "image", "image"

@@ -38,6 +38,8 @@ class AgentRequest:
     hosts: tuple[str, ...] = ()
     handles: tuple[Handle, ...] = ()
     """More keys to use. Inside, the variable NAME holds a placeholder, and NAME_URL stands for the upstream."""
+    url_variables: Mapping[str, str] = field(default_factory=dict)
+    """For a handle's name, a variable to use in place of NAME_URL."""
     max_tokens: int | None = None
     max_cost: float | None = None
     """Both limits are checked after each model call, so a session can pass them by the calls that are under way."""
@@ -70,16 +72,18 @@ def run_agent(
     request: AgentRequest,
     stop: Stop | None,
     on_event: Callable[[Event], None] | None = None,
+    mask: Callable[[str], str] | None = None,
 ) -> AgentResult:
     """Blocks until the session's sandbox is dead. Whatever the agent does is a result; `SandboxError` passes through.
 
     `launch.cwd` is the project, and `launch.argv` is ignored. An Auditor's mount at the project is made read-only.
     A Manager loses the mounts in the project, and its MCP servers. `on_event` is called on this thread.
+    `mask` is applied to each event's text before it is cut or kept.
     """
     adapter, began, trajectory = adapter_for(request.settings), time.monotonic(), Trajectory()
 
     def note(event: Event) -> None:
-        kept = trajectory.add(event, time.monotonic() - began)
+        kept = trajectory.add(replace(event, text=mask(event.text)) if mask else event, time.monotonic() - began)
         if on_event:
             on_event(kept)
 
@@ -125,7 +129,8 @@ def _inside(request: AgentRequest, launch: Launch, passage: Passage) -> tuple[Ta
     """The request as the sandbox sees it: the gateway in the place of every address, a placeholder for every key."""
     env = dict(passage.env)
     for handle in request.handles:
-        env |= {handle.name: passage.placeholder(handle.name), f"{handle.name}_URL": passage.base_url(handle.name)}
+        url = request.url_variables.get(handle.name, f"{handle.name}_URL")
+        env |= {handle.name: passage.placeholder(handle.name), url: passage.base_url(handle.name)}
     # Most agents pass few of their own variables on to an MCP server.
     servers = [replace(server, env={**env, **server.env}) for server in request.settings.mcp]
     settings = replace(request.settings, mcp=() if request.role == "manager" else tuple(servers))

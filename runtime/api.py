@@ -1,9 +1,7 @@
 """Running a plan from Python."""
 
-import asyncio
 import os
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypedDict, Unpack
 
 import msgspec
@@ -16,8 +14,10 @@ from .plan import Plan
 from .planfile import load_plan, parse_plan
 from .report import Report, load_report
 from .session import Observer, Session
+from .tasks import run_blocking
 
 MAX_JOBS = 4096
+AGENTS_AT_ONCE = 8
 
 _NOT_OPTIONS = ("limit", "observer", "accept_grants")
 
@@ -34,6 +34,7 @@ class Settings(TypedDict, total=False):
     ray: str | None
     apply: bool
     atomic: bool
+    reuse: bool
     limit: int | None
     accept_grants: bool
     observer: Observer | None
@@ -45,14 +46,25 @@ def as_plan(plan: PlanSource) -> Plan:
     return parse_plan(dict(plan), "the plan") if isinstance(plan, Mapping) else load_plan(plan)
 
 
-def as_options(settings: Mapping[str, Any]) -> Options:
+def _default_jobs(ray: str | None, plan: Plan | None) -> int:
+    if ray and ray != "local":
+        return 0
+    # Agents spend their time waiting for a model.
+    waits = plan and (plan.task or any(contract.goal for contract in plan.contracts))
+    return max(os.cpu_count() or 1, AGENTS_AT_ONCE if waits else 1)
+
+
+def as_options(settings: Mapping[str, Any], plan: Plan | None = None) -> Options:
     given = {key: value for key, value in settings.items() if value is not None and key not in _NOT_OPTIONS}
-    defaults = {"jobs": os.cpu_count() or 1, "snapshots": os.environ.get("MEA_SNAPSHOTS") or "auto"}
+    defaults = {
+        "jobs": _default_jobs(settings.get("ray"), plan),
+        "snapshots": os.environ.get("MEA_SNAPSHOTS") or "auto",
+    }
     try:
         options = msgspec.convert(defaults | given, Options)
     except msgspec.ValidationError as error:
         raise MeaError(f"A setting of the run is wrong: {error}.") from None
-    if not 1 <= options.jobs <= MAX_JOBS:
+    if "jobs" in given and not 1 <= options.jobs <= MAX_JOBS:
         raise MeaError(f"The number of jobs must be from 1 to {MAX_JOBS}, not {options.jobs}.")
     if (limit := settings.get("limit")) is not None and limit < 1:
         raise MeaError(f"The limit must be at least 1, not {limit}.")
@@ -65,7 +77,7 @@ async def run_async(plan: PlanSource, project: str | os.PathLike[str] = ".", **s
     Work that fails is in the report. `MeaError` means bad input, or that nothing could start. Cancelling the task
     kills the sandboxes and ends the run as `cancelled`.
     """
-    loaded, options = as_plan(plan), as_options(settings)
+    options = as_options(settings, loaded := as_plan(plan))
     root = project_root(project)
     if isinstance(plan, str | os.PathLike):
         remedy = "If you trust it with them, pass `accept_grants=True`."
@@ -78,9 +90,4 @@ async def run_async(plan: PlanSource, project: str | os.PathLike[str] = ".", **s
 
 def run(plan: PlanSource, project: str | os.PathLike[str] = ".", **settings: Unpack[Settings]) -> Report:
     """`run_async`, for code that is not asynchronous."""
-    running = run_async(plan, project, **settings)
-    if asyncio._get_running_loop() is None:
-        return asyncio.run(running)
-    # A notebook has a loop already.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, running).result()
+    return run_blocking(run_async(plan, project, **settings))

@@ -1,15 +1,16 @@
 """The life of a contract: one attempt, from its snapshot to the head."""
 
 from collections.abc import Callable
+from typing import Any
 
 from ..sandbox.protocol import Outcome
 from ..sandbox.snapshots import Capture, View
-from ..scheduler.placement import WorkerLostError
+from ..scheduler.placement import UnplaceableError, WorkerLostError
 from .audit import Auditor
 from .blame import failure_of
 from .context import Context
-from .effects import approval_for, inquire
-from .events import Executed, Failed, Failure, Observed, Skipped, Started
+from .effects import approval_for, inquire, review_of
+from .events import Executed, Execution, Failed, Failure, Observed, Skipped, Started
 from .jobs import execution_of
 from .mergequeue import MergeQueue
 from .plan import Contract
@@ -25,7 +26,7 @@ async def attempt(
     """Take a contract that holds its paths as far as one attempt goes, and record how that ended.
 
     `free_place` is called as the branch enters the merge queue, where it no longer counts among the running jobs.
-    Returns False if the contract can't begin until a person answers.
+    Returns False if the contract can't go on until a person answers.
     """
     record = context.state.contracts[contract.id]
     # After a resume, a branch that was captured goes straight on to its audit.
@@ -35,23 +36,35 @@ async def attempt(
     failure = None if current.branch else await _execute(context, auditor, contract, current)
     branch = current.branch or current.base
     failure = failure or await (inquire if current.inquiry else _audit)(context, auditor, contract, branch)
+    if not failure and contract.review == "person":
+        if not (answer := review_of(context, contract, current).answer):
+            return False
+        failure = None if answer.approved else Failure(cause="audit", reason=f"a person refused it: {answer.text}")
     if not failure:
         free_place()
         failure = await queue.land(contract.id)
     if failure:
-        status = status_after(contract, record, failure)
         context.record(
-            Failed(tree=branch, contract=contract.id, attempt=current.number, failure=failure, status=status)
+            Failed(
+                tree=branch,
+                failure=failure,
+                status=status_after(contract, record, failure),
+                **_about(contract, current),
+            )
         )
     else:
         context.reuse.keep(context.state, contract, context.rules.scopes[contract.id], record)
     return True
 
 
+def _about(contract: Contract, current: Attempt) -> dict[str, Any]:
+    return {"contract": contract.id, "attempt": current.number, "goal": current.goal}
+
+
 def _begin(context: Context, contract: Contract) -> bool:
     """Start an attempt on the head, unless it lacks an approval."""
     record, head = context.state.contracts[contract.id], context.state.head
-    about = {"tree": head, "contract": contract.id, "attempt": len(record.attempts) + 1}
+    about = {"tree": head, "contract": contract.id, "attempt": len(record.attempts) + 1, "goal": context.state.goal}
     if is_unrepeatable(contract) and record.standing_effect():
         with context.ledger.together():
             context.record(Started(inquiry=True, **about))
@@ -72,7 +85,6 @@ def _begin(context: Context, contract: Contract) -> bool:
 
 async def _execute(context: Context, auditor: Auditor, contract: Contract, current: Attempt) -> Failure | None:
     """Run the Executor on a snapshot, and record its change as a branch."""
-    assert contract.run
     scope = context.rules.scopes[contract.id]
     view = context.views.for_executor(scope, current.base)
     if reused := context.reuse.find(context.state, contract, scope, view):
@@ -80,31 +92,43 @@ async def _execute(context: Context, auditor: Auditor, contract: Contract, curre
         result = Result("local", "", current.began, current.began, Outcome("exited", 0, b""), Capture(reused.tree))
         execution = execution_of(result, context.ledger.keep)
     else:
-        job = context.jobs.for_executor(contract.run, contract, scope, view, context.rules.identity(contract.id))
-        if contract.acts_outside:
-            await context.synced()  # No effect may exist that a resume would not know to look for.
         try:
-            result, execution = await context.submit(job, contract.locks)
+            result, execution = await _run(context, contract, current, view)
+        except UnplaceableError as error:
+            return Failure(cause="inconclusive", reason=str(error))
         except WorkerLostError as error:
             return Failure(cause="lost", reason=f"its worker was lost: {error}")
-    executed = Executed(
-        tree=current.base,
-        contract=contract.id,
-        attempt=current.number,
-        execution=execution,
-        captured=(view.tree, result.capture.tree) if result.capture else None,
-        reused=reused and reused.run,
-    )
+    captured = (view.tree, result.capture.tree) if result.capture else None
     with context.ledger.together():
-        context.record(executed)
+        context.record(
+            Executed(
+                tree=current.base,
+                execution=execution,
+                captured=captured,
+                reused=reused and reused.run,
+                **_about(contract, current),
+            )
+        )
         return _observe(context, contract, current, view, result)
 
 
+async def _run(context: Context, contract: Contract, current: Attempt, view: View) -> tuple[Result, Execution]:
+    if contract.acts_outside:
+        await context.synced()  # No effect may exist that a resume would not know to look for.
+    if contract.run is None:
+        from .roles.executor import pursue
+
+        return await pursue(context, contract, current)
+    scope, identity = context.rules.scopes[contract.id], context.rules.identity(contract.id)
+    return await context.submit(
+        context.jobs.for_executor(contract.run, contract, scope, view, identity), contract.locks
+    )
+
+
 def _observe(context: Context, contract: Contract, current: Attempt, view: View, result: Result) -> Failure | None:
-    assert contract.run
     if result.outcome is None:
         return Failure(cause="lost", reason=f"its sandbox failed: {result.fault}")
-    if fault := context.jobs.executor_fault(contract.run, contract, result):
+    if fault := context.jobs.executor_fault(contract.run or "", contract, result):
         return Failure(cause="executor", reason=fault)
     assert result.capture
     try:
@@ -114,11 +138,10 @@ def _observe(context: Context, contract: Contract, current: Attempt, view: View,
     context.record(
         Observed(
             tree=branch.tree,
-            contract=contract.id,
-            attempt=current.number,
             changed=branch.changed,
             dropped=branch.dropped,
             diff=branch.diff,
+            **_about(contract, current),
         )
     )
     return None

@@ -34,8 +34,8 @@ async def first_broken(
             passes = {position: evidence.verdict == "pass" for position, evidence in zip(positions, found, strict=True)}
             bad = min((position for position in positions if not passes[position]), default=bad)
             good = max((position for position in positions if position < bad), default=good)
-        # An inconclusive check has been repeated already.
-        if (await auditor.prove(check, trees[bad], stage)).verdict == "inconclusive":
+        # An inconclusive check has been repeated already, and an agent's finding is not put to a vote.
+        if check.judged or (await auditor.prove(check, trees[bad], stage)).verdict == "inconclusive":
             return bad
         again = await gather(auditor.run(check, trees[bad], stage) for _ in range(CONFIRMATIONS))
         if all(evidence.verdict != "pass" for evidence in again):

@@ -40,6 +40,9 @@ class BoundCheck:
     """None for a guard."""
     scope: Scope
 
+    judged = False
+    """Whether an agent gives the verdict."""
+
     def __str__(self) -> str:
         return f"{'check' if self.owner else 'guard'} {quoted(self.check.run)}"
 
@@ -87,7 +90,8 @@ def verdict(command: str, outcome: Outcome) -> Verdict:
         return "fail" if outcome.ending in _LIMITS else "inconclusive"
     if outcome.exit_code == 0:
         return "pass"
-    if outcome.exit_code in (None, 125):
+    # 137 and 143 are SIGKILL and SIGTERM, which come from outside.
+    if outcome.exit_code in (None, 125, 137, 143):
         return "inconclusive"
     # The shell could not start a program. That says nothing about the work, unless the program is part of it.
     if outcome.exit_code in (126, 127) and not re.match(r"\s*[\w.-]+/", command):

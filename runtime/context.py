@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from ..sandbox.trees import Trees
 from ..scheduler.placement import Placement
@@ -19,6 +21,9 @@ from .reuse import Reuse
 from .state import State
 from .views import Scope, Views
 from .worker import Job, Result
+
+if TYPE_CHECKING:
+    from .roles.calls import Calls
 
 _LEAST_ROOM = 1 << 20
 
@@ -41,7 +46,11 @@ class Rules:
             # So its checks get the key as well, to ask the other side about it.
             contract = contract.model_copy(update={"env": contract.env | self.identity(contract.id)})
         self.contracts[contract.id], self.scopes[contract.id] = contract, scope
-        self.checks_of[contract.id] = [bind(check, contract, scope) for check in contract.checks]
+        self.checks_of[contract.id] = bound = [bind(check, contract, scope) for check in contract.checks]
+        if contract.criteria or contract.review == "second":
+            from .roles.auditor import criteria_of
+
+            bound.extend(criteria_of(self.plan, contract, scope))
 
     def identity(self, contract: str) -> dict[str, str]:
         """Variables that are the same for every attempt of a contract, in every session of the run."""
@@ -65,9 +74,21 @@ class Context:
         """Set when there may be something new to start."""
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
+    @functools.cached_property
+    def calls(self) -> "Calls":
+        """Loaded on first use, so that a run without agents does not wait for their code."""
+        from .roles.calls import Calls
+
+        return Calls(self)
+
     @property
     def state(self) -> State:
         return self.ledger.state
+
+    @property
+    def places(self) -> int:
+        """How many contracts may run at once."""
+        return self.state.options.jobs or self.placement.width()
 
     async def submit(self, job: Job, locks: Iterable[str] = ()) -> tuple[Result, Execution]:
         """Run a job. The ready queue keeps contracts with one lock apart; this also keeps their later checks apart."""

@@ -1,8 +1,10 @@
-"""Acting on a run that exists: resume, apply, undo, cancel and answer."""
+"""Acting on a run that exists: resume, apply, undo, cancel, answer and amend."""
 
 import os
+import re
 import time
 from collections.abc import Sequence
+from typing import TypedDict, Unpack
 
 from . import inbox
 from .errors import MeaError
@@ -22,6 +24,13 @@ _YES, _NO = ("y", "yes", "approve", "ok"), ("n", "no", "refuse", "deny")
 ProjectPath = str | os.PathLike[str]
 
 
+class Budget(TypedDict, total=False):
+    max_rounds: int
+    max_tokens: int
+    max_cost: float
+    max_seconds: float
+
+
 async def go_on(folder: RunFolder, how: Resumption, observer: Observer | None = None) -> Report:
     session = Session(project_root(folder.project), observer=observer)
     await session.resume(folder, how)
@@ -33,10 +42,15 @@ def _go_on(run_id: str | None, project: ProjectPath, how: Resumption) -> Report:
 
 
 def resume(
-    run_id: str | None = None, project: ProjectPath = ".", *, failed: bool = False, repeat: Sequence[str] = ()
+    run_id: str | None = None,
+    project: ProjectPath = ".",
+    *,
+    failed: bool = False,
+    repeat: Sequence[str] = (),
+    **budget: Unpack[Budget],
 ) -> Report:
     """Go on with a run, by default the project's latest. With `failed`, what did not land gets another turn."""
-    return _go_on(run_id, project, Resumption(failed=failed, repeat=tuple(repeat)))
+    return _go_on(run_id, project, Resumption(failed=failed, repeat=tuple(repeat), budget=budget))
 
 
 def apply(
@@ -63,6 +77,24 @@ def answer(text: str, run_id: str | None = None, project: ProjectPath = ".", *, 
     if deliver(folder, reply(read_state(folder.ledger), question, text)):
         return load_report(folder)
     return run_blocking(go_on(folder, Resumption()))
+
+
+def amend(text: str, run_id: str | None = None, project: ProjectPath = ".") -> Report:
+    """Change a run's task, during the run or after it, and go on with the run if nothing else is driving it."""
+    folder = find_run(run_id, project_root(project))
+    if deliver(folder, amendment(read_state(folder.ledger), text)):
+        return load_report(folder)
+    return run_blocking(go_on(folder, Resumption()))
+
+
+def amendment(state: State, text: str) -> inbox.Amend:
+    if not state.task:
+        raise MeaError(
+            f"Run {state.opened.run_id} is of a plan, and has no task to amend. Edit the plan and run it again."
+        )
+    if not text.strip():
+        raise MeaError("The amendment is empty. Say what is to change.")
+    return inbox.Amend(text=text.strip())
 
 
 def cancel_run(folder: RunFolder) -> None:
@@ -97,9 +129,10 @@ def reply(state: State, question: str | None, text: str, lasts: float = APPROVAL
         raise MeaError(f"The answer is empty. The question is: {asked.text}")
     if asked.binding is None:
         return inbox.Answer(question=asked.question, text=text)
-    if (word := text.strip().lower()) not in (*_YES, *_NO):
+    if (word := re.split(r"\W", text.strip().lower())[0]) not in (*_YES, *_NO):
         raise MeaError(f"Answer yes or no, not {text[:80]!r}. The question is: {asked.text}")
-    approved = word in _YES
+    if (approved := word in _YES) and text.strip(" .!\n").lower() != word:
+        raise MeaError("A yes takes no conditions. Answer yes alone, or no with your reason.")
     return inbox.Answer(
         question=asked.question, text=text, approved=approved, expires=time.time() + lasts if approved else None
     )

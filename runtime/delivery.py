@@ -74,6 +74,10 @@ async def apply(context: Context, auditor: Auditor, project: Project) -> None:
         except Conflict as conflict:
             raise NotAppliedError(f"your edits to {some(conflict.paths)} clash with the result") from None
         lasting = rules.lasting(landing.contract for landing in state.landings)
+        if state.task and state.task.audit:
+            from .roles.manager import last_audit
+
+            lasting.append(last_audit(context))
         for check in await auditor.failing([*rules.guards, *rules.end_guards, *lasting], result, "apply"):
             detail = state.evidence_for(check.key, result)[-1].detail
             edited = some([change.path for change in context.trees.diff(state.delivered, now)])
@@ -95,7 +99,9 @@ async def undo(context: Context, project: Project) -> None:
 
 async def _folder_now(context: Context, project: Project) -> str:
     rules = context.rules
-    return (await to_completion(lambda: scan_for(project, rules.plan, rules.contracts.values()))).tree
+    return (
+        await to_completion(lambda: scan_for(project, rules.plan, rules.contracts.values(), context.state.managed))
+    ).tree
 
 
 async def _write(context: Context, project: Project, before: str, after: str, *, undo: bool = False) -> None:

@@ -6,10 +6,11 @@ from ..scheduler.queue import ReadyQueue
 from .attempt import attempt
 from .audit import Auditor
 from .context import Context
-from .events import Skipped
+from .events import Failed, Failure, Skipped
 from .expand import job_for
 from .mergequeue import MergeQueue
 from .retry import likeness
+from .roles.budget import OutOfBudgetError, left
 from .state import OPEN, Record
 from .tasks import task_group
 
@@ -21,43 +22,99 @@ class Dispatcher:
     def __init__(self, context: Context, auditor: Auditor) -> None:
         self._context, self._auditor = context, auditor
         self._merges = MergeQueue(context, auditor)
-        self._queue = ReadyQueue(
-            [job_for(context.rules.contracts[r.terms.id]) for r in context.state.with_status(*OPEN)]
-        )
+        self._queue = ReadyQueue()
+        self._queued: set[str] = set()
         self._taken: set[str] = set()
         self._in_places: set[str] = set()
         self._parked: set[str] = set()
+        self._deciding = False
+        self._out_of_rounds: OutOfBudgetError | None = None
+        self._spent: OutOfBudgetError | None = None
         self._changed = context.changed
         self._first_failures: defaultdict[str, list[str | None]] = defaultdict(list)
 
     async def run(self) -> None:
-        """Returns early if all that is left waits for a person."""
-        self._block_orphans()
+        """Returns early if the rest waits for a person. Raises `OutOfBudgetError` once nothing is under way."""
+        self._enqueue()
         async with task_group() as tasks:
             merging = tasks.create_task(self._merges.serve())
-            while not self._queue.done:
+            while True:
                 self._unpark()
-                while len(self._in_places) < self._context.state.options.jobs and (name := self._queue.take()):
+                while name := self._next():
                     self._taken.add(name)
                     self._in_places.add(name)
                     tasks.create_task(self._carry(name))
-                if not self._taken:
+                if self._manager_is_due():
+                    self._deciding = True
+                    tasks.create_task(self._decide())
+                if not (self._taken or self._deciding):
                     break
                 await self._changed.wait()
                 self._changed.clear()
             merging.cancel()
+        if error := self._spent or self._out_of_rounds:
+            raise error
+
+    def _enqueue(self) -> None:
+        new = [
+            record.terms.id for record in self._context.state.with_status(*OPEN) if record.terms.id not in self._queued
+        ]
+        self._queued.update(new)
+        self._block(self._queue.add([job_for(self._context.rules.contracts[name]) for name in new]))
+        self._block_orphans()
+
+    def _next(self) -> str | None:
+        state, places = self._context.state, self._context.places
+        # Under a task nothing starts until the Manager has planned for the goal as it is now.
+        if self._spent or len(self._in_places) >= places or (state.task and state.task.planned_for != state.goal):
+            return None
+        return self._queue.take()
+
+    def _manager_is_due(self) -> bool:
+        if not self._context.state.task or self._deciding or self._spent or self._out_of_rounds:
+            return False
+        from .roles.manager import is_due
+
+        return is_due(self._context.state)
+
+    async def _decide(self) -> None:
+        from .roles.manager import decide
+
+        try:
+            await decide(self._context)
+        except OutOfBudgetError as error:
+            # With the rounds used up, the contracts that were planned still run.
+            self._out_of_rounds = error
+        self._deciding = False
+        self._enqueue()
+        self._changed.set()
 
     async def _carry(self, name: str) -> None:
         def free_place() -> None:
             self._in_places.discard(name)
             self._changed.set()
 
-        began = await attempt(
-            self._context, self._auditor, self._merges, self._context.rules.contracts[name], free_place
-        )
+        context, record = self._context, self._context.state.contracts[name]
+        try:
+            if record.status != "observed" and context.state.options.max_seconds:
+                left(context.state, reserve=False)
+            went_on = await attempt(context, self._auditor, self._merges, context.rules.contracts[name], free_place)
+        except OutOfBudgetError as error:
+            self._spent, went_on = error, False
+            if record.status == "running":
+                last, failure = record.attempts[-1], Failure(cause="interrupted", reason="the budget ran out")
+                context.record(
+                    Failed(
+                        tree=last.base,
+                        contract=name,
+                        attempt=last.number,
+                        goal=last.goal,
+                        failure=failure,
+                        status="pending",
+                    )
+                )
         self._taken.discard(name)
-        record = self._context.state.contracts[name]
-        if not began:
+        if not went_on:
             self._parked.add(name)
         elif record.status == "pending":
             lost = any(past.failure and past.failure.cause == "conflict" for past in record.attempts)

@@ -12,7 +12,8 @@ from .events import Failure, Gated, RunStatus, Stage
 from .gate import gate
 from .history import evict, relaid
 from .project import Project
-from .state import OPEN
+from .roles.budget import OutOfBudgetError
+from .state import OPEN, State
 from .views import Scope
 from .wording import UNDONE, count, tail
 
@@ -27,18 +28,39 @@ async def drive(context: Context, project: Project, adopt: str | None = None) ->
         if state.purpose == "undo":
             return await _undo(context, project)
         await _prepare(context, auditor, adopt)
-        # This ends, since each failed gate uses up one of some contract's bounded reruns.
+        stopped = None
+        # This ends, since each failed gate uses up a bounded rerun of some contract, and each refuted `done` a round.
         while True:
-            if state.purpose == "run":
-                await Dispatcher(context, auditor).run()
-                if questions := state.open_questions():
+            if state.purpose == "run" and not stopped:
+                stopped = await _work(context, auditor)
+                if not stopped and (questions := state.open_questions()):
                     return "waiting", questions[0].text
-                if state.with_status(*OPEN):
+                if not stopped and state.with_status(*OPEN) and not (state.task and state.task.verdict == "blocked"):
                     continue  # An answer came in as the dispatcher ended.
-            if await gate(context, auditor):
-                return await _deliver(context, auditor, project)
+            if await gate(context, auditor) and await _is_concluded(context, auditor):
+                return await _deliver(context, auditor, project, stopped)
+    except OutOfBudgetError as error:
+        return "stopped", str(error)
     except NotAppliedError as error:
         return "blocked", str(error)
+
+
+async def _work(context: Context, auditor: Auditor) -> str | None:
+    """Run contracts, and the Manager if there is one. Returns why, if a budget stopped that."""
+    try:
+        await Dispatcher(context, auditor).run()
+    except OutOfBudgetError as error:
+        return str(error)
+    return None
+
+
+async def _is_concluded(context: Context, auditor: Auditor) -> bool:
+    """False if the Manager said done and the last audit says otherwise."""
+    if not (context.state.task and context.state.task.verdict == "done"):
+        return True
+    from .roles.manager import prove_done
+
+    return await prove_done(context, auditor)
 
 
 async def _prepare(context: Context, auditor: Auditor, adopt: str | None) -> None:
@@ -63,22 +85,22 @@ async def _prepare(context: Context, auditor: Auditor, adopt: str | None) -> Non
         await gate(context, auditor, guards_only=True)
 
 
-async def _deliver(context: Context, auditor: Auditor, project: Project) -> Ending:
+async def _deliver(context: Context, auditor: Auditor, project: Project, stopped: str | None) -> Ending:
     """The head has passed the gate. Take it to the user, unless the run is all or nothing and falls short."""
     state, rules = context.state, context.rules
-    unverified = len(state.contracts) - len(state.landings)
-    reason = f"{count(unverified, 'contract')} did not land" if unverified else None
+    status, reason = ("stopped", stopped) if stopped else _outcome(state)
+    has_result = bool(state.landings) or status == "completed"
     withheld = None
-    if state.landings and (guard := await _first_failing(context, auditor, rules.end_guards, state.head, "gate")):
+    if has_result and (guard := await _first_failing(context, auditor, rules.end_guards, state.head, "gate")):
         withheld = f"on the final tree, {guard} {state.evidence_for(guard.key, state.head)[-1].detail}"
-    elif state.landings:
+    elif has_result:
         context.record(Gated(tree=state.head, landings=len(state.landings)))
-        if unverified and (state.options.atomic or (rules.end_guards and state.purpose == "run")):
+        if status != "completed" and (state.options.atomic or (rules.end_guards and state.purpose == "run")):
             withheld = f"{reason}, and this run applies all or nothing"
-    if withheld and state.purpose == "run":
+    if withheld and state.purpose == "run" and not stopped:
         _withdraw(context, withheld)
     owing = await compensate(context)
-    if state.landings and not withheld:
+    if has_result and not withheld:
         if state.branch:
             from .branch import write_branch
 
@@ -87,9 +109,20 @@ async def _deliver(context: Context, auditor: Auditor, project: Project) -> Endi
             await apply(context, auditor, project)
     if owing:
         return "blocked", owing
-    if state.with_status(*OPEN):
-        return "waiting" if state.open_questions() else "cancelled", withheld or reason
-    return "failed" if unverified or withheld else "completed", withheld or reason
+    return "failed" if withheld and status == "completed" else status, stopped or withheld or reason
+
+
+def _outcome(state: State) -> Ending:
+    task = state.task
+    if task and task.verdict == "blocked":
+        return "blocked", task.reason
+    # What the Manager planned may have failed and been done another way.
+    owed = [record for record in state.contracts.values() if not record.terms.mandate or record.status in OPEN]
+    short = sum(record.status != "verified" for record in owed)
+    reason = f"{count(short, 'contract')} did not land" if short else None
+    if state.with_status(*OPEN) or (task and not task.verdict):
+        return "waiting" if state.open_questions() else "cancelled", reason or "the task is not done"
+    return "failed" if short else "completed", reason
 
 
 async def _undo(context: Context, project: Project) -> Ending:

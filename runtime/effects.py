@@ -19,17 +19,28 @@ def approval_for(context: Context, contract: Contract) -> Question:
     record = state.contracts[contract.id]
     inputs = select(context.trees, state.head, scope.declared) if contract.reads else state.head
     action = contract.model_dump(include={"run", "goal", "env", "network", "secrets", "mounts", "image"})
-    binding = digest(ascii((action, inputs, scope.private, record.turn)).encode())
+    target = f" It reaches {some(contract.network, 20)}." if contract.network else ""
+    text = (
+        f"{contract.id} can't be undone. May it run `{contract.run or contract.goal}` on inputs {inputs[:10]}?{target}"
+    )
+    return _question(context, contract, (action, inputs, scope.private, record.turn), text)
+
+
+def review_of(context: Context, contract: Contract, current: Attempt) -> Question:
+    """The question that decides whether a branch that passed its audit may land."""
+    changed = some(current.changed) or "nothing"
+    text = f"{contract.id} passed its audit, and changes {changed}. `mea diff` with its id shows how. May it land?"
+    return _question(context, contract, (current.number, current.branch), text)
+
+
+def _question(context: Context, contract: Contract, subject: object, text: str) -> Question:
+    state, binding = context.state, digest(ascii(subject).encode())
     for question in reversed(state.questions.values()):
         if question.asked.contract == contract.id and not question.withdrawn:
             lapsed = question.answer and question.answer.expires and question.answer.expires <= time.time()
             if question.asked.binding == binding and not lapsed:
                 return question
             break
-    target = f" It reaches {some(contract.network, 20)}." if contract.network else ""
-    text = (
-        f"{contract.id} can't be undone. May it run `{contract.run or contract.goal}` on inputs {inputs[:10]}?{target}"
-    )
     name = f"q{len(state.questions) + 1}"
     context.record(
         Asked(tree=state.head, question=name, text=text, choices=["yes", "no"], contract=contract.id, binding=binding)

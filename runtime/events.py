@@ -22,11 +22,13 @@ Cause = Literal[
     "interrupted",
     "absent",
     "withdrawn",
+    "amended",
 ]
 """Why an attempt did not land, or did not stay.
 
 `evicted`: it stood on a landing that was taken out. `lost`: its worker or sandbox failed. `interrupted`: its driver
 ended. `absent`: an inquiry found that an earlier attempt had no effect. `withdrawn`: the run's work was taken back.
+`amended`: the task changed.
 """
 Purpose = Literal["run", "apply", "undo"]
 
@@ -39,6 +41,7 @@ class Options(Data, kw_only=True):
     """How a run was asked for."""
 
     jobs: int
+    """0 follows the size of the cluster."""
     sandbox: str = "auto"
     snapshots: Literal["auto", "overlay", "copy"] = "auto"
     image: str | None = None
@@ -46,6 +49,10 @@ class Options(Data, kw_only=True):
     apply: bool = True
     atomic: bool = False
     reuse: bool = True
+    max_rounds: int = 25
+    max_tokens: int | None = None
+    max_cost: float | None = None
+    max_seconds: float | None = None
 
 
 class Survey(Data, kw_only=True):
@@ -57,6 +64,15 @@ class Survey(Data, kw_only=True):
     dependencies: list[str]
     hidden: list[str]
     rules: Any
+
+
+class Mandate(Data, kw_only=True):
+    """What the Manager meant a contract for."""
+
+    round: int
+    serves: list[str] = []
+    cites: list[str] = []
+    repairs: str | None = None
 
 
 class Terms(Data, kw_only=True):
@@ -74,6 +90,7 @@ class Terms(Data, kw_only=True):
     """Contracts, or whole groups."""
     group: str | None = None
     item: str | None = None
+    mandate: Mandate | None = None
 
 
 class Execution(Data, kw_only=True):
@@ -90,6 +107,44 @@ class Execution(Data, kw_only=True):
     peak_memory: int | None = None
     refused: list[str] = []
     """Hosts that the gateway did not let it reach."""
+    agent_ending: str | None = None
+    reply: str | None = None
+    """An agent's last words and its trajectory are logs too. They are claims, and no part of the state."""
+    trajectory: str | None = None
+
+
+class Ruling(Data, kw_only=True):
+    criterion: str
+    verdict: Literal["pass", "fail", "unknown"]
+    evidence: str
+
+
+class Judgement(Data, kw_only=True):
+    """What an agent Auditor found."""
+
+    rulings: list[Ruling]
+    integrity: Literal["clean", "suspect", "violation"]
+    findings: list[str] = []
+
+
+class Requirement(Data, kw_only=True):
+    id: str
+    text: str
+    weight: float = 1
+    hard: bool = True
+    throughout: bool = False
+    since: int
+    """Only contracts from this round on count for it."""
+    refutation: str | None = None
+
+
+class Spending(Data, kw_only=True):
+    calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float | None = None
+    seconds: float = 0
+    rate_limits: int = 0
 
 
 class Landing(Data, kw_only=True):
@@ -205,6 +260,7 @@ class Evidence(Event, kw_only=True):
     environment: str
     execution: Execution
     expires: float | None = None
+    judgement: Judgement | None = None
 
 
 class Expired(Event, kw_only=True):
@@ -228,7 +284,7 @@ class Eviction(Data, kw_only=True):
     contract: str
     attempt: int
     failure: Failure
-    status: Literal["stale", "failed", "inconclusive"]
+    status: Literal["stale", "failed", "inconclusive", "cancelled"]
 
 
 class Evicted(Event, kw_only=True):
@@ -238,6 +294,8 @@ class Evicted(Event, kw_only=True):
     kept: list[Landing]
     start: str | None = None
     """The user's folder, if the run takes it as its new starting tree."""
+    edited: list[str] = []
+    """What the user had changed there."""
 
 
 class Skipped(Event, kw_only=True):
@@ -301,6 +359,46 @@ class Compensated(AttemptEvent, kw_only=True):
     execution: Execution
 
 
+class Spent(Event, kw_only=True):
+    by: Literal["manager", "executor", "auditor"]
+    spending: Spending
+    at: float
+
+
+class Decided(Event, kw_only=True):
+    """One round of the Manager. Its contracts and its question follow as events of their own."""
+
+    role = "manager"
+    round: int
+    goal: int
+    seen: int
+    """How much of the task's news it was shown."""
+    action: Literal["execute", "ask", "blocked", "done", "rejected"]
+    note: str = ""
+    requirements: list[Requirement] = []
+    retire: list[str] = []
+    drop: list[str] = []
+    wake_after: list[str] = []
+    execution: Execution | None = None
+
+
+class Reviewed(Event, kw_only=True):
+    """What the runtime made of the Manager's rounds: done is proved or refuted, or the task is stuck."""
+
+    round: int
+    check: str | None = None
+    passed: bool = False
+    refuted: dict[str, str] = field(default_factory=dict)
+    missing: Requirement | None = None
+    stuck: str | None = None
+
+
+class Amended(Event, kw_only=True):
+    role = "user"
+    goal: int
+    text: str
+
+
 class Ended(Event, kw_only=True):
     status: RunStatus
     reason: str | None = None
@@ -327,6 +425,10 @@ AnyEvent = (
     | Answered
     | Compensating
     | Compensated
+    | Spent
+    | Decided
+    | Reviewed
+    | Amended
     | Ended
 )
 

@@ -31,7 +31,7 @@ async def _culprits(context: Context, auditor: Auditor, checks: list[BoundCheck]
     landed = [landing.contract for landing in state.landings]
     positions = {contract: position for position, contract in enumerate(landed, 1)}
     trees = [state.start, *(landing.tree for landing in state.landings)]
-    width = max(1, state.options.jobs // len(failing))
+    width = max(1, context.places // len(failing))
     firsts = {check: positions[check.owner.id] if check.owner else 0 for check in failing}
     searches = (first_broken(auditor, check, trees, first, "gate", width) for check, first in firsts.items())
     culprits: dict[str, Failure] = {}

@@ -6,7 +6,8 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
+from urllib.parse import urlsplit
 
 from ..sandbox.gateway.hosts import Allowlist, address
 from .errors import MeaError
@@ -14,6 +15,9 @@ from .home import make_project_state, project_state
 from .placeholders import PLACEHOLDER, fill_text, values_for
 from .plan import Contract, Plan
 from .secrets import api_for
+
+if TYPE_CHECKING:
+    from ..adapters.protocol import Settings
 
 
 @dataclass(frozen=True)
@@ -26,13 +30,17 @@ class Grants:
 
     @classmethod
     def of(cls, plan: Plan, project: str | os.PathLike[str]) -> Self:
-        contracts = plan.contracts
+        contracts = plan.demands
         apis = {name: api_for(name, plan) for name in {name for contract in contracts for name in contract.secrets}}
+        # An agent's usual key, sent to its usual provider, is no grant: the user set it up for just that.
+        agents = _agents(plan) if plan.agents else []
         commands = [*contracts, *(check for contract in contracts for check in contract.checks), *plan.guards]
         return cls(
-            frozenset((name, api.upstream if api else None) for name, api in apis.items()),
+            frozenset((name, api.upstream if api else None) for name, api in apis.items())
+            | {(one.key_env, one.base_url or f"the provider of {one.agent}") for one in agents if one.key_env},
             frozenset(path for contract in contracts for path in granted_mounts(contract, os.fspath(project))),
-            frozenset(host for command in (*commands, plan.setup) if command for host in command.network),
+            frozenset(host for command in (*commands, plan.setup) if command for host in command.network)
+            | {urlsplit(one.base_url).netloc for one in agents if one.base_url},
         )
 
     def __bool__(self) -> bool:
@@ -66,6 +74,12 @@ class Grants:
     def from_json(cls, data: dict[str, Any]) -> Self:
         secrets = frozenset((secret["name"], secret["upstream"]) for secret in data["secrets"])
         return cls(secrets, frozenset(data["mounts"]), frozenset(data["network"]))
+
+
+def _agents(plan: Plan) -> "list[Settings]":
+    from .roles.settings import in_use
+
+    return list(in_use(plan))
 
 
 def is_below(path: str, folders: frozenset[str]) -> bool:

@@ -8,6 +8,8 @@ from .merge import Conflict, merge
 from .retry import status_after
 from .wording import some
 
+_EDITS_LISTED = 2000
+
 
 def evict(context: Context, culprits: Mapping[str, Failure]) -> None:
     """Take out the culprits, and whatever stood on their work."""
@@ -43,9 +45,12 @@ def relaid(context: Context, culprits: Mapping[str, Failure], folder: str | None
             status = "failed"
         else:
             changed.update(dict.fromkeys(attempt.changed, name))
-        status = "stale" if status == "pending" else status
+        status = "cancelled" if failure.cause == "amended" else "stale" if status == "pending" else status
         evictions.append(Eviction(contract=name, attempt=landing.attempt, failure=failure, status=status))
-    return Evicted(tree=head, evictions=evictions, kept=kept, start=folder)
+    edited = [
+        change.path for change in context.trees.diff(state.delivered, folder or state.delivered) if not change.is_folder
+    ]
+    return Evicted(tree=head, evictions=evictions, kept=kept, start=folder, edited=edited[:_EDITS_LISTED])
 
 
 def _stood_on(context: Context, name: str, gone: dict[str, str], changed: dict[str, str]) -> Failure | None:

@@ -5,11 +5,16 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
+from msgspec.structs import asdict
 
-from .events import Data
+from .events import Amended, Answered, Data
 from .home import RunFolder
+
+if TYPE_CHECKING:
+    from .context import Context
 
 
 class _Message(Data, tag_field="type"):
@@ -27,7 +32,11 @@ class Answer(_Message):
     expires: float | None = None
 
 
-Message = Cancel | Answer
+class Amend(_Message):
+    text: str
+
+
+Message = Cancel | Answer | Amend
 
 
 def post(folder: RunFolder, message: Message) -> Path:
@@ -43,3 +52,32 @@ def waiting(folder: RunFolder) -> Iterator[tuple[Path, Message]]:
     for path in sorted((folder.path / "inbox").glob("*.json")):
         with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
             yield path, msgspec.json.decode(path.read_bytes(), type=Message)
+
+
+async def take_answers(folder: RunFolder, context: "Context") -> bool:
+    """Record the answers that have come. Returns whether a message waits that the work must stop for."""
+    stop = False
+    for path, message in waiting(folder):
+        if not isinstance(message, Answer):
+            stop = True
+            continue
+        if any(asked.question == message.question for asked in context.state.open_questions()):
+            context.record(Answered(tree=context.state.head, **asdict(message)))
+            await context.synced()
+            context.changed.set()
+        path.unlink(missing_ok=True)
+    return stop
+
+
+async def take(folder: RunFolder, context: "Context") -> bool:
+    """With nothing running, record every message. Returns whether the run is to be cancelled."""
+    cancel, state = False, context.state
+    for path, message in waiting(folder) if await take_answers(folder, context) else ():
+        cancel = cancel or isinstance(message, Cancel)
+        # A driver may have died between recording an amendment and removing its file.
+        if isinstance(message, Amend) and state.task and state.task.amendments[-1:] != [message.text]:
+            context.record(Amended(tree=state.head, goal=state.goal + 1, text=message.text))
+            await context.synced()
+        if not isinstance(message, Answer):
+            path.unlink(missing_ok=True)
+    return cancel

@@ -7,7 +7,7 @@ from ..adapters import shell
 from ..sandbox.snapshots import View
 from ..scheduler.paths import PathSet
 from ..scheduler.placement import Placement, WorkerLostError
-from . import checks
+from . import checks, livelogs
 from .admission import features
 from .builds import Recipe
 from .checks import BoundCheck, limits_of
@@ -62,6 +62,7 @@ class Jobs:
             image=contract.image,
             network=contract.network,
             secrets=keys_for(contract.secrets, self._plan),
+            live=livelogs.name(contract.id),
         )
 
     def for_check(self, bound: BoundCheck, view: View, env: Mapping[str, str]) -> Job:
@@ -77,6 +78,7 @@ class Jobs:
             resources=owner.resources if owner else {},
             image=owner.image if owner else None,
             network=check.network,
+            live=owner and livelogs.name(owner.id),
         )
 
     def for_shell(self, command: str, contract: Contract | None, scope: Scope, view: View) -> Job:
@@ -92,9 +94,11 @@ class Jobs:
             return self._setup_fault(result)
         if result.leaked:
             return f"{result.fault}, so its change is not kept"
+        if result.agent and (result.capture or result.fault):
+            return None if result.capture else result.fault
         if outcome.ending != "exited" or outcome.exit_code != 0:
             hint = _refusals(result) or checks.hint(command, outcome.output, self._hidden, read_only=False)
-            return f"{quoted(command)} {checks.ending(outcome, contract.timeout)}{hint}"
+            return f"{quoted(command) if command else 'its agent'} {checks.ending(outcome, contract.timeout)}{hint}"
         return None if result.capture else f"its change could not be captured: {result.fault}"
 
     def judge(self, bound: BoundCheck, result: Result, tampered: list[str]) -> tuple[Verdict, str]:
@@ -130,7 +134,7 @@ def _refusals(result: Result) -> str:
 
 def execution_of(result: Result, keep: Callable[[bytes], str | None]) -> Execution:
     """`keep` stores the output and names it."""
-    outcome = result.outcome
+    outcome, session = result.outcome, result.agent
     if outcome is None:
         return Execution(node=result.node, started=result.started, finished=result.finished, ending="fault")
     return Execution(
@@ -143,4 +147,7 @@ def execution_of(result: Result, keep: Callable[[bytes], str | None]) -> Executi
         cpu_seconds=outcome.cpu_seconds,
         peak_memory=outcome.peak_memory,
         refused=list(result.refused),
+        agent_ending=session and session.ending,
+        reply=session and keep(session.reply.encode(errors="replace")),
+        trajectory=session and keep(session.trajectory),
     )

@@ -17,7 +17,7 @@ from ..sandbox.files import fsync
 from .errors import MeaError
 from .events import AnyEvent, AttemptEvent, Data, Line
 from .fold import IllegalMoveError, fold
-from .state import Attempt, Record, State
+from .state import Attempt, Record, State, Task
 
 FORMAT = 1
 GROUP_SECONDS = 0.05
@@ -33,7 +33,9 @@ CREATE TABLE checkpoint (seq INTEGER NOT NULL, seal BLOB NOT NULL, state BLOB NO
 PRAGMA user_version={FORMAT}; COMMIT
 """
 _CHECKPOINT_EVENTS = 2000
-_STATE_SHAPE = hashlib.sha256(repr([kind.__struct_fields__ for kind in (State, Record, Attempt)]).encode()).digest()
+_STATE_SHAPE = hashlib.sha256(
+    repr([kind.__struct_fields__ for kind in (State, Record, Attempt, Task)]).encode()
+).digest()
 """Part of a checkpoint's seal, so that one from a mea whose state had other fields is rebuilt."""
 
 D = TypeVar("D", bound=Data)

@@ -61,7 +61,9 @@ class MergeQueue:
         batch, trees = self._stack(batch, head)
         if not batch:
             return []
-        checks = dict(self._checks(batch, trees))
+        # Criteria are costly to judge, and wait for the final gate unless this work has broken them before.
+        checks = {check: first for check, first in self._checks(batch, trees) if not check.judged}
+        checks |= dict.fromkeys(self._broken_before(batch), 0)
         failing = await self._auditor.failing(checks, trees[-1], "merge")
         losers = await self._blame(batch, trees, {check: checks[check] for check in failing})
         for entry, failure in losers.items():
@@ -92,7 +94,7 @@ class MergeQueue:
     def _checks(self, batch: list[_Entry], trees: list[str]) -> Iterator[tuple[BoundCheck, int]]:
         """What must pass on the candidate, each with the first of the trees that it applies to."""
         rules, views = self._context.rules, self._context.views
-        for check in (*rules.guards, *rules.lasting(self._touched(batch)), *self._broken_before(batch)):
+        for check in (*rules.guards, *rules.lasting(self._touched(batch))):
             yield check, 0
         for position, entry in enumerate(batch, 1):
             scope = rules.scopes[entry.contract]
@@ -124,7 +126,7 @@ class MergeQueue:
     ) -> dict[_Entry, Failure]:
         if not failing:
             return {}
-        width = max(1, self._context.state.options.jobs // len(failing))
+        width = max(1, self._context.places // len(failing))
         searches = (
             first_broken(self._auditor, check, trees, first, "merge", width) for check, first in failing.items()
         )

@@ -5,9 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AliasChoices,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     ValidationInfo,
     field_validator,
@@ -15,6 +13,8 @@ from pydantic import (
 )
 
 from . import planrules
+from .planagents import Agents, Budget
+from .plantable import Table
 from .planvalues import (
     Amount,
     Command,
@@ -48,21 +48,7 @@ STORED = "stored"
 """The context in which a plan from a ledger is read: it was checked then, and its contracts are kept apart."""
 
 
-class _Table(BaseModel):
-    # Schemas are built on first use, so commands that read no plan don't pay for them.
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _accept(cls, data: Any) -> Any:
-        return planrules.known_keys(data, cls._keys()) if isinstance(data, Mapping) else data
-
-    @classmethod
-    def _keys(cls) -> Mapping[str, object]:
-        return cls.model_fields
-
-
-class Limited(_Table):
+class Limited(Table):
     """What a command may use. None leaves it to the contract, and then to the sandbox."""
 
     memory: Size | None = None
@@ -98,7 +84,7 @@ def _as_tables(value: Any) -> Any:
 
 
 def _as_dict(table: Any) -> Any:
-    return {key: getattr(table, key) for key in table.model_fields_set} if isinstance(table, _Table) else table
+    return {key: getattr(table, key) for key in table.model_fields_set} if isinstance(table, Table) else table
 
 
 class Setup(Limited):
@@ -119,7 +105,7 @@ class Setup(Limited):
         return tuple(path for path in outputs if not any(path.startswith(f"{other}/") for other in outputs))
 
 
-class Secret(_Table):
+class Secret(Table):
     """What a name in `secrets` is for: one HTTP API, or with `plain` a variable that commands can read."""
 
     upstream: Url | None = None
@@ -143,6 +129,7 @@ class Contract(Limited):
     needs: Ids = ()
     checks: Annotated[tuple[Check, ...], BeforeValidator(_as_tables)] = ()
     criteria: Texts = ()
+    review: Literal["second", "person"] | None = None
     each: Each = None
     exclude: PatternsWithContents = ()
     attempts: Count | None = None
@@ -170,12 +157,31 @@ class Contract(Limited):
         return self.attempts or (1 if self.goal is None else 3)
 
 
-class Plan(_Table):
+class Task(Table):
+    """A request for a Manager to turn into contracts."""
+
+    text: Text
+    agent: Name | None = None
+    model: Name | None = None
+    max_rounds: Count = 25
+    defaults: Contract | None = None
+    """The plan's `[defaults]`, kept for the contracts to come."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, data: Any) -> Any:
+        return {"text": data} if isinstance(data, str) else data
+
+
+class Plan(Table):
     """Contracts and the rules over all of them. `defaults` is accepted as a key, and merged into the contracts."""
 
     guards: Annotated[tuple[Guard, ...], BeforeValidator(_as_tables)] = ()
     protect: PatternsWithContents = ()
     setup: Setup | None = None
+    task: Task | None = None
+    agents: Agents | None = None
+    budget: Budget | None = None
     secret: dict[VariableName, Secret] = Field(default_factory=dict)
     # Validated as a contract, so that a mistake in it is reported there. It is not dumped: the contracts hold it all.
     defaults: Contract | None = Field(default=None, exclude=True, repr=False)
@@ -184,6 +190,11 @@ class Plan(_Table):
     @classmethod
     def _keys(cls) -> Mapping[str, object]:
         return {"contract": None, **cls.model_fields}
+
+    @property
+    def demands(self) -> tuple[Contract, ...]:
+        """All that may ask something of the host: the contracts, and the defaults for a Manager's."""
+        return (*self.contracts, self.task.defaults) if self.task and self.task.defaults else self.contracts
 
     @field_validator("defaults", mode="before")
     @classmethod
@@ -209,6 +220,8 @@ class Plan(_Table):
             merged = tuple(_with_defaults(contract, defaults) for contract in self.contracts)
             # Frozen to its users, but not yet theirs.
             object.__setattr__(self, "contracts", merged)
+            if self.task:
+                object.__setattr__(self, "task", self.task.model_copy(update={"defaults": self.defaults}))
             object.__setattr__(self, "defaults", None)
         if info.context != STORED:
             planrules.check_plan(self)

@@ -26,6 +26,10 @@ _EXPECTED["bool_parsing"] = _EXPECTED["bool_type"]
 
 
 def load_plan(path: str | os.PathLike[str]) -> Plan:
+    return parse_plan(read_tables(path), os.fspath(path))
+
+
+def read_tables(path: str | os.PathLike[str]) -> Any:
     """Reads a `.json` file as JSON, and any other as TOML."""
     source, suffix = os.fspath(path), Path(path).suffix.lower()
     if suffix in (".yaml", ".yml"):
@@ -44,7 +48,7 @@ def load_plan(path: str | os.PathLike[str]) -> Plan:
     except ValueError as error:
         form = "JSON" if suffix == ".json" else "TOML"
         raise MeaError(f"{source}: not valid {form}: {error}{_syntax_hint(str(error), content)}") from None
-    return parse_plan(data, source)
+    return data
 
 
 def _syntax_hint(message: str, content: bytes) -> str:
@@ -101,7 +105,11 @@ def _place(data: Mapping[str, Any], location: tuple[int | str, ...]) -> str:
     words: list[str] = []
     for at, step in enumerate(location):
         if isinstance(step, str):
-            words.append(f"[{step}]" if at == 0 and step in ("setup", "defaults", "secret") else f"key {step!r}")
+            words.append(
+                f"[{step}]"
+                if at == 0 and step in ("setup", "defaults", "secret", "agents", "task", "budget")
+                else f"key {step!r}"
+            )
         else:
             key = str(location[at - 1])
             words[-1] = f"{_ENTRIES.get(key, key)} {_label(data.get(key) if at == 1 else None, step)}"

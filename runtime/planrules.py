@@ -58,16 +58,21 @@ def _hint(key: str, keys: Collection[str]) -> str:
 
 
 def check_plan(plan: "Plan") -> None:
-    if not plan.contracts:
-        raise ValueError("the plan has no contracts; add a [[contract]] with an id, a run or goal, and checks")
+    if not (plan.contracts or plan.task):
+        raise ValueError(
+            "the plan has no contracts; add a [[contract]] with an id, a run or goal, and checks, or give a task"
+        )
+    if plan.task and (defaults := plan.task.defaults):
+        if own := defaults.model_fields_set & {"run", "goal", "each", "needs", "shared"}:
+            raise ValueError(f"[defaults]: {min(own)!r} is for the Manager to say in a plan with a task; remove it")
+        if problem := _effect(defaults) or _undefined_secret(defaults, plan):
+            raise ValueError(f"[defaults]{problem}")
     for number, guard in enumerate(plan.guards, 1):
         if guard.once:
             raise ValueError(f"guard {number}, key 'once': a guard can't be 'once'; make it a check of one contract")
     protect = PathSet(plan.protect)
     for contract in plan.contracts:
-        if problem := _incomplete(contract) or _stray_placeholder(contract) or forbidden_write(contract, protect):
-            raise ValueError(f"contract {shown(contract.id)}{problem}")
-        if problem := _effect(contract) or _undefined_secret(contract, plan):
+        if problem := problem_with(contract, plan, protect):
             raise ValueError(f"contract {shown(contract.id)}{problem}")
     for name, secret in plan.secret.items():
         if secret.plain and secret.model_fields_set != {"plain"}:
@@ -75,6 +80,12 @@ def check_plan(plan: "Plan") -> None:
         if not (secret.plain or secret.upstream or name in WELL_KNOWN):
             raise ValueError(f"secret {shown(name)}: add 'upstream' (its API's URL) or 'plain = true'")
     _check_needs(plan.contracts)
+
+
+def problem_with(contract: "Contract", plan: "Plan", protect: PathSet) -> str | None:
+    """As the end of a sentence about the contract."""
+    problem = _incomplete(contract) or _stray_placeholder(contract) or forbidden_write(contract, protect)
+    return problem or _effect(contract) or _undefined_secret(contract, plan)
 
 
 def _effect(contract: "Contract") -> str | None:

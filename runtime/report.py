@@ -3,138 +3,17 @@
 import time
 from collections import Counter
 from collections.abc import Iterable
-from typing import Literal
 
 from msgspec.structs import asdict
-from pydantic import BaseModel, ConfigDict
 
-from .events import Cause, Evidence, Execution, RunStatus, Stage, Status, Verdict
+from .events import Evidence, Execution, RunStatus, Status
 from .home import RunFolder
 from .ledger import read_logs, read_state
+from .reportmodels import ContractReport, Report
 from .state import OPEN, Attempt, Question, Record, State
 from .wording import tail
 
-
-class _Model(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-
-class _Ran(_Model):
-    """One command in one sandbox. Times are Unix seconds."""
-
-    node: str | None = None
-    started: float
-    finished: float | None = None
-    ending: str | None = None
-    exit_code: int | None = None
-    log: str | None = None
-    cpu_seconds: float | None = None
-    peak_memory: int | None = None
-    refused: list[str] = []
-    """Hosts that it was not allowed to reach."""
-
-
-class EvidenceReport(_Ran):
-    command: str
-    verdict: Verdict
-    detail: str
-    stage: Stage
-    tree: str
-    environment: str
-    expires: float | None
-
-
-class AttemptReport(_Ran):
-    """What it has of `_Ran` is about the Executor."""
-
-    number: int
-    inquiry: bool
-    """Nothing ran: its checks were asked whether an earlier attempt took effect."""
-    reused: str | None
-    """Nothing ran: it has the result of this earlier run."""
-    landed: float | None
-    base: str
-    branch: str | None
-    changed: list[str]
-    dropped: list[str]
-    """Ignored paths that it wrote, which never land."""
-    cause: Cause | None
-    reason: str | None
-    evidence: list[EvidenceReport]
-    """Its audit, and the check that turned it away later, if one did."""
-
-
-class ContractReport(_Model):
-    id: str
-    group: str | None
-    status: Status
-    reason: str | None
-    output: str | None
-    """The last lines from the command at fault."""
-    needs: list[str]
-    changed: list[str]
-    """What landed."""
-    evidence: list[EvidenceReport]
-    """Its checks on the final tree."""
-    attempts: list[AttemptReport]
-
-
-class EffectReport(_Model):
-    """A contract that may have acted outside the project."""
-
-    contract: str
-    kind: str
-    executions: int
-    outcome: Literal["stands", "unknown", "absent", "compensated", "compensation failed", "compensation unknown"]
-    compensations: list[_Ran]
-
-
-class QuestionReport(_Model):
-    id: str
-    text: str
-    choices: list[str]
-    contract: str | None
-    asked: float
-    open: bool
-    answer: str | None
-    expires: float | None
-
-
-class RecoveryReport(_Model):
-    """A resume, and the work that was lost before it."""
-
-    at: float
-    contracts: list[str]
-    seconds: float
-
-
-class Report(_Model):
-    run_id: str
-    status: RunStatus
-    reason: str | None
-    applied: bool
-    sandbox: str
-    project: str
-    started: float
-    finished: float | None
-    start_tree: str
-    tree: str
-    """The head: the starting tree with all that has landed."""
-    guards: list[EvidenceReport]
-    flaky: list[str]
-    """Checks that both passed and failed on one tree."""
-    progress: list[tuple[float, int]]
-    """Times, and how many contracts were verified from then on. It falls when a landing is taken out."""
-    reruns: dict[Cause, int]
-    effects: list[EffectReport]
-    questions: list[QuestionReport]
-    recoveries: list[RecoveryReport]
-    branch: str | None
-    """The git branch that holds the result, if one was asked for."""
-    contracts: list[ContractReport]
-
-    def contract(self, contract_id: str) -> ContractReport:
-        return {contract.id: contract for contract in self.contracts}[contract_id]
+__all__ = ["ContractReport", "Report"]
 
 
 def run_status(state: State, folder: RunFolder) -> RunStatus:
@@ -178,6 +57,8 @@ def load_report(folder: RunFolder, state: State | None = None) -> Report:
             ],
             "recoveries": list(map(asdict, state.recoveries)),
             "branch": state.branched.name if state.branched and state.branched.tree == state.head else None,
+            "cost": {role: asdict(spending) for role, spending in state.spending.items()},
+            **_task(state),
             "contracts": [
                 _contract(state, record, status, outputs.get(logs.get(name, "")), lapsed)
                 for name, record in state.contracts.items()
@@ -186,8 +67,42 @@ def load_report(folder: RunFolder, state: State | None = None) -> Report:
     )
 
 
+def _task(state: State) -> dict:
+    if not (task := state.task):
+        return {}
+    from .roles import standing
+
+    status, audit, requirements = standing.standings(state), standing.last_audit(state), []
+    for name, requirement in task.requirements.items():
+        records = standing.servers(state, requirement)
+        evidence = [
+            one for record in records if record.status == "verified" for one in standing.evidence_of(state, record)
+        ]
+        found = {"status": status[name], "contracts": [record.terms.id for record in records]}
+        requirements.append(
+            asdict(requirement) | found | {"evidence": list(map(_one_evidence, [*evidence, *filter(None, [audit])]))}
+        )
+    return {
+        "task": state.opened.plan["task"]["text"],
+        "amendments": task.amendments,
+        "rounds": len(task.rounds),
+        "reply": standing.reply(state),
+        "requirements": requirements,
+        "facts": [fact._asdict() for fact in standing.facts(state)],
+        "artifacts": [artifact._asdict() for artifact in standing.artifacts(state)],
+    }
+
+
 def contract_status(record: Record, run: RunStatus) -> Status:
     """Open contracts stay open in the ledger, so that the run can be resumed; nothing runs without a driver."""
+    if (
+        record.status == "cancelled"
+        and record.attempts
+        and (last := record.attempts[-1]).landed
+        and last.failure
+        and last.failure.cause == "amended"
+    ):
+        return "stale"
     if record.status in OPEN and run == "cancelled":
         return "cancelled"
     return "pending" if record.status == "running" and run != "running" else record.status
@@ -283,6 +198,11 @@ def _one_evidence(evidence: Evidence) -> dict:
         "tree": evidence.tree,
         "environment": evidence.environment,
         "expires": evidence.expires,
+        **(
+            {"integrity": found.integrity, "rulings": list(map(asdict, found.rulings))}
+            if (found := evidence.judgement)
+            else {}
+        ),
         **_execution(evidence.execution),
     }
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,13 +29,17 @@ class Resumption:
     jobs: int | None = None
     ray: str | None = None
     """Where to place the work from now on; '' for this machine."""
+    budget: Mapping[str, Any] = field(default_factory=dict)
+    """New values for the run's `max_` options."""
+    amended: bool = False
+    """An amendment waits in the run's inbox."""
 
     @property
     def retries(self) -> bool:
         return self.failed or bool(self.repeat)
 
     def _is_unfinished(self, state: State) -> bool:
-        return self.purpose is None and not self.retries and state.status in ("running", "blocked")
+        return self.purpose is None and not (self.retries or self.amended) and state.status in ("running", "blocked")
 
     def purpose_for(self, state: State) -> Purpose:
         return self.purpose or (state.purpose if self._is_unfinished(state) else "run")
@@ -49,11 +54,16 @@ class Resumption:
         }
         if self.ray is not None:
             changed["ray"] = self.ray or None
-        return replace(state.options, **changed)
+            if self.ray in ("", "local"):
+                changed["jobs"] = changed["jobs"] or os.cpu_count() or 1
+        return replace(state.options, **changed, **self.budget)
 
     def adopts(self, state: State) -> bool:
         """Whether the run goes on from the folder as it is now, so that what the user has fixed there counts."""
-        return self.purpose_for(state) != "undo" and (self.retries or state.undone)
+        at_rest = (
+            bool(state.task) and self.purpose is None and (self.amended or state.status not in ("running", "cancelled"))
+        )
+        return self.purpose_for(state) != "undo" and (self.retries or state.undone or at_rest)
 
     def has_work(self, state: State) -> bool:
         """Raises `MeaError` if what is asked makes no sense for this run."""
@@ -77,6 +87,8 @@ class Resumption:
 
                 require_free(Path(state.opened.project), self.branch)
             return bool(self.branch) or not state.applied or state.status == "running"
+        if self.amended:
+            return True
         if self.retries:
             return state.status != "completed"
         if state.undone and state.status == "cancelled":
@@ -89,6 +101,8 @@ def retries(state: State, rules: Rules, how: Resumption) -> tuple[list[str], lis
     retry = []
     for record in state.with_status("failed", "inconclusive", "blocked", "cancelled") if how.retries else ():
         name = record.terms.id
+        if state.task and name in state.task.dropped:
+            continue
         effect = record.standing_effect() if is_unrepeatable(rules.contracts[name]) else None
         # One whose outcome is unknown is inquired into again. One that is known to have run needs `repeat`.
         if name in how.repeat or record.status == "blocked" or (how.failed and not (effect and effect.known)):

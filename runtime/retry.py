@@ -22,6 +22,8 @@ def status_after(contract: Contract, record: Record, failure: Failure) -> Litera
     *before, last = record.attempts[min(record.turn, len(record.attempts) - 1) :]
     if failure.cause == "inconclusive":
         return "inconclusive"
+    if failure.cause == "amended":
+        return "failed"
     ended = "inconclusive" if failure.cause == "lost" else "failed"
     # After `lost` it is not executed again, but inquired into.
     if failure.cause == "withdrawn" or (is_unrepeatable(contract) and failure.cause not in ("lost", "absent")):

@@ -5,22 +5,21 @@ import contextlib
 import sqlite3
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
-
-from msgspec.structs import asdict
 
 from ..sandbox.protocol import Sandbox, SandboxError
 from ..sandbox.store import Store, StoreError
 from ..sandbox.trees import Trees
 from ..scheduler.placement import Embedded, Placement
-from . import git, inbox
+from . import git, inbox, livelogs
 from .admission import admit, choose_sandbox
 from .context import Context, Rules
 from .delivery import holding
 from .driver import Ending, drive
 from .errors import MeaError
-from .events import Answered, Ended, Line, Opened, Options, Planned, Resumed, RunStatus, Survey
+from .events import Ended, Line, Opened, Options, Planned, Resumed, RunStatus, Survey
 from .expand import Item
 from .home import RunFolder, home, make_project_state
 from .jobs import Jobs
@@ -28,10 +27,11 @@ from .ledger import Ledger
 from .plan import Plan
 from .project import Project, Scan
 from .resumption import Resumption, retries, surroundings
+from .roles.budget import with_budget
 from .state import State
 from .survey import for_ledger, scan_for, survey
 from .tasks import task_group, to_completion
-from .terms import rekeyed, restored_plan, stored_plan, terms_for
+from .terms import for_storing, rekeyed, restored_plan, terms_for
 from .views import Views
 from .worker import Job, Result, Site, Worker
 
@@ -85,6 +85,7 @@ class Session:
         """Import the project and run the plan, as a new run or in an empty `folder` made for it."""
         options = self._options
         assert options
+        options = with_budget(options, plan)
         with plain_errors(), self._resources:
             sandbox, (scan, items) = await self._import(
                 plan, options, lambda: survey(self._project, self._trees, plan, limit)
@@ -97,13 +98,14 @@ class Session:
         with plain_errors(), self._resources:
             ledger = self._ledger(self._own(folder))
             state = ledger.state
+            how = replace(how, amended=any(isinstance(message, inbox.Amend) for _, message in inbox.waiting(folder)))
             if not how.has_work(state):
                 self.state = state
                 return
             plan, items = restored_plan(state)
             options, adopts = how.options(state), how.adopts(state)
             sandbox, scan = await self._import(
-                plan, options, lambda: scan_for(self._project, plan, plan.contracts) if adopts else None
+                plan, options, lambda: scan_for(self._project, plan, plan.contracts, state.managed) if adopts else None
             )
             context = await to_completion(lambda: self._reopen(ledger, how, plan, sandbox, scan, items))
             await self._drive(context, scan and scan.tree)
@@ -136,7 +138,7 @@ class Session:
             run_id=folder.id,
             project=str(self._root),
             options=options,
-            plan=stored_plan(plan),
+            plan=for_storing(plan),
             survey=found,
             sandbox=sandbox.name,
             environment=sandbox.fingerprint,
@@ -187,16 +189,22 @@ class Session:
         return rules
 
     def _placement(self, options: Options, sandbox: Sandbox, site: Site) -> Placement[Job, Result]:
-        if options.ray:
-            from .cluster import connect
+        self._workers = workers = self._resources.enter_context(contextlib.ExitStack())
 
-            return self._resources.enter_context(connect(options.ray, site, self._trees))
-        worker = Worker(site, self._trees, sandbox, self._home, "local")
-        # As many threads again for the checks of the merge queue.
-        embedded = Embedded(worker.work, 2 * options.jobs)
-        for close in (worker.close, embedded.close, worker.stop.set):
-            self._resources.callback(close)
-        return embedded
+        def place() -> Placement[Job, Result]:
+            if options.ray:
+                from .cluster import connect
+
+                return workers.enter_context(connect(options.ray, site, self._trees))
+            worker = Worker(site, self._trees, sandbox, self._home, "local")
+            # As many threads again for the checks of the merge queue, and one for the Manager.
+            embedded = Embedded(worker.work, 2 * options.jobs + 1, worker.live)
+            for close in (worker.close, embedded.close, worker.stop.set):
+                workers.callback(close)
+            return embedded
+
+        self._place = place
+        return place()
 
     def _own(self, folder: RunFolder) -> RunFolder:
         self._ownership.enter_context(folder.owned())
@@ -236,26 +244,20 @@ class Session:
 
     async def _until_told(self, context: Context, adopt: str | None) -> Ending:
         """Drive the run, and take the messages that people send it meanwhile."""
-        if await self._read_inbox(context):
-            return "cancelled", None
-        async with task_group() as tasks:
-            driving = tasks.create_task(drive(context, self._project, adopt))
-            while not (await asyncio.wait([driving], timeout=_INBOX_SECONDS))[0]:
-                if await self._read_inbox(context):
-                    driving.cancel()
-                    break
-        return ("cancelled", None) if driving.cancelled() else driving.result()
-
-    async def _read_inbox(self, context: Context) -> bool:
-        """Record the answers. Returns whether the run is to be cancelled."""
         assert self.folder
-        cancel = False
-        for path, message in inbox.waiting(self.folder):
-            if isinstance(message, inbox.Cancel):
-                cancel = True
-            elif any(asked.question == message.question for asked in context.state.open_questions()):
-                context.record(Answered(tree=context.state.head, **asdict(message)))
-                await context.synced()
-                context.changed.set()
-            path.unlink(missing_ok=True)
-        return cancel
+        while not await inbox.take(self.folder, context):
+            async with task_group() as tasks:
+                driving = tasks.create_task(drive(context, self._project, adopt))
+                following = tasks.create_task(livelogs.follow(context.placement, self.folder))
+                while not (await asyncio.wait([driving], timeout=_INBOX_SECONDS))[0]:
+                    if await inbox.take_answers(self.folder, context):
+                        driving.cancel()
+                        break
+                following.cancel()
+            if not driving.cancelled():
+                return driving.result()
+            # Whatever ran is for a goal that is gone, or for a run that is ending.
+            self._workers.close()
+            if not any(isinstance(message, inbox.Cancel) for _, message in inbox.waiting(self.folder)):
+                context.placement, adopt = await to_completion(self._place), None
+        return "cancelled", None

@@ -1,6 +1,6 @@
 """The state of a run: all that its ledger adds up to."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import field
 
@@ -10,6 +10,7 @@ from .events import (
     Asked,
     Branched,
     Data,
+    Decided,
     Evidence,
     Execution,
     Failure,
@@ -17,7 +18,9 @@ from .events import (
     Opened,
     Options,
     Purpose,
+    Requirement,
     RunStatus,
+    Spending,
     Status,
     Survey,
     Terms,
@@ -41,6 +44,7 @@ class Attempt(Data, kw_only=True):
     number: int
     base: str
     began: float
+    goal: int = 1
     inquiry: bool = False
     approval: str | None = None
     execution: Execution | None = None
@@ -109,10 +113,34 @@ class Recovery(Data, kw_only=True):
     """How long they had run by the last event."""
 
 
+class Task(Data, kw_only=True):
+    """The Manager's side of a run."""
+
+    requirements: dict[str, Requirement] = field(default_factory=dict)
+    rounds: list[Decided] = []
+    amendments: list[str] = []
+    planned_for: int = 0
+    """The version of the goal that the requirements were last stated for."""
+    news: list[str] = []
+    """Contracts as they ended, and '' for anything else that the Manager must hear of."""
+    seen: int = 0
+    dropped: list[str] = []
+    rejection: str | None = None
+    idle: int = 0
+    """Rounds since anything landed or the user spoke."""
+    verdict: Literal["done", "blocked"] | None = None
+    reason: str = ""
+    audit: str | None = None
+    """The key of the last audit, once it has passed."""
+
+
 class State(Data, kw_only=True):
     opened: Opened
     began: float
     updated: float
+    session_began: float
+    driven: float = 0
+    """Seconds that earlier sessions took."""
     options: Options
     survey: Survey
     environment: str
@@ -148,6 +176,11 @@ class State(Data, kw_only=True):
     branched: Branched | None = None
     questions: dict[str, Question] = field(default_factory=dict)
     recoveries: list[Recovery] = []
+    task: Task | None = None
+    spending: dict[str, Spending] = field(default_factory=dict)
+    edited: list[str] = []
+    """What the user changed in the folder before the run last went on from it."""
+    edited_at: float = 0
     last_event: str | None = None
 
     def evidence_for(self, check: str, tree: str | None) -> list[Evidence]:
@@ -168,6 +201,11 @@ class State(Data, kw_only=True):
     @property
     def applied(self) -> bool:
         return bool(self.applies) and self.delivered == self.head
+
+    @property
+    def managed(self) -> set[str]:
+        """The contracts that the Manager wrote."""
+        return {name for name, record in self.contracts.items() if record.terms.mandate}
 
     def open_questions(self) -> list[Asked]:
         unanswered = (

@@ -1,6 +1,6 @@
 """Importing a project for a plan."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Container
 
 from ..sandbox.trees import Trees
 from ..scheduler.paths import PathSet, literal_start
@@ -21,7 +21,7 @@ def survey(project: Project, trees: Trees, plan: Plan, limit: int | None) -> tup
     Each needs the other: the contracts name the ignored paths to import, and `each` matches what was imported.
     """
     globs = {contract.each for contract in plan.contracts if isinstance(contract.each, str)}
-    writes, reads = _patterns([contract for contract in plan.contracts if contract.each is None])
+    writes, reads = _patterns([contract for contract in plan.demands if contract.each is None])
     scan = project.scan(writes, reads | globs, _built_by_setup(plan))
     _refuse_ignored_inputs(plan, scan)
 
@@ -38,8 +38,10 @@ def survey(project: Project, trees: Trees, plan: Plan, limit: int | None) -> tup
     return scan, items
 
 
-def scan_for(project: Project, plan: Plan, contracts: Collection[Contract]) -> Scan:
-    return project.scan(*_patterns(contracts), _built_by_setup(plan))
+def scan_for(project: Project, plan: Plan, contracts: Collection[Contract], managed: Container[str] = ()) -> Scan:
+    # A Manager's contracts get no ignored path that the user's defaults don't name.
+    named = [contract for contract in contracts if contract.id not in managed]
+    return project.scan(*_patterns([*named, *plan.demands[len(plan.contracts) :]]), _built_by_setup(plan))
 
 
 def _built_by_setup(plan: Plan) -> tuple[str, ...]:

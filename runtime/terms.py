@@ -10,10 +10,11 @@ from .context import Rules
 from .events import Terms
 from .expand import Item
 from .plan import Contract, Plan
+from .planfile import stored_plan
 from .state import State
 
 
-def stored_plan(plan: Plan) -> dict:
+def for_storing(plan: Plan) -> dict:
     return plan.model_dump(mode="json", exclude_defaults=True, exclude={"contracts"})
 
 
@@ -30,8 +31,7 @@ def restored_plan(state: State) -> tuple[Plan, list[Item]]:
         if (needs := tuple(terms.needs)) not in expanded:
             expanded[needs] = tuple(member for need in needs for member in members.get(need) or [need])
         items.append(Item(contract.model_copy(update={"id": name, "needs": expanded[needs]}), terms.group, terms.item))
-    stand_in = {"id": "contract", "run": ":", "checks": ":"}
-    plan = Plan.model_validate({**state.opened.plan, "contract": [stand_in]})
+    plan = stored_plan(state.opened.plan)
     return plan.model_copy(update={"contracts": tuple(item.contract for item in items)}), items
 
 
@@ -52,7 +52,7 @@ def terms_for(items: Sequence[Item], rules: Rules) -> list[Terms]:
         terms.append(
             Terms(
                 id=contract.id,
-                spec=contract.model_dump(mode="json", exclude_defaults=True, exclude={"id", "needs"}),
+                spec=contract.model_dump(mode="json", exclude_unset=True, exclude={"id", "needs"}),
                 effect=contract.effect
                 or ("compensable" if contract.compensate else "reversible" if contract.acts_outside else None),
                 needs=short[id(contract.needs)],

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from ..sandbox.gateway import Gateway
 from ..sandbox.protocol import Bind, Launch, Limits, Mount, Outcome, Sandbox, SandboxError, Stop
@@ -16,8 +16,12 @@ from ..scheduler.paths import PathSet
 from .builds import Builds, Recipe
 from .ignore import IgnoreRules, is_cache
 from .leaks import find_leak
-from .reach import mask_for, run_with
+from .printing import Printing
+from .reach import agent_with, mask_for, run_with
 from .secrets import Key
+
+if TYPE_CHECKING:
+    from .agentrun import AgentRequest, AgentResult
 
 GRACE = 3
 """Seconds that a cancelled command has to end by itself."""
@@ -58,6 +62,11 @@ class Job:
     secrets: tuple[Key, ...] = ()
     terminal: bool = False
     """A person's shell, of which nothing is captured."""
+    agent: "AgentRequest | None" = None
+    """Runs in place of `argv`."""
+    gpus: tuple[str, ...] = ()
+    live: str | None = None
+    """The name under which `Worker.live` shows its output."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +86,7 @@ class Result:
     """The command never ran: all of this is about the setup, which failed."""
     leaked: bool = False
     """The change holds a secret, which `fault` names."""
+    agent: "AgentResult | None" = None
 
 
 class _SetupError(Exception):
@@ -94,6 +104,8 @@ class Worker:
         self.stop = Stop(GRACE)
         self._site, self._trees, self._sandbox, self._node = site, trees, sandbox, node
         self._snapshots = Snapshots(trees, state / "snapshots", site.project, site.base, overlay=overlay)
+        self._printing = Printing()
+        self.live = self._printing.fresh
         self._gateway = Gateway(state / "gateway")
         self._builds = site.setup and Builds(site.setup, trees, state / "setup", self.stop)
 
@@ -117,17 +129,28 @@ class Worker:
 
     def _run(self, job: Job, mounts: tuple[Mount, ...]) -> Result:
         launch = Launch(
-            job.argv, self._site.project, mounts, job.timeout, job.env, job.limits, job.image, terminal=job.terminal
+            job.argv,
+            self._site.project,
+            mounts,
+            job.timeout,
+            job.env,
+            job.limits,
+            job.image,
+            gpus=job.gpus,
+            terminal=job.terminal,
         )
         started = time.time()
-        outcome, refused = run_with(self._sandbox, self._gateway, launch, self.stop, job.network, job.secrets)
-        return Result(self._node, self._environment(job), started, time.time(), outcome, refused=refused)
+        with self._printing.under(job.live) as show:
+            reach = (self._sandbox, self._gateway, replace(launch, on_output=show), self.stop, job.network, job.secrets)
+            session = job.agent and agent_with(job.agent, *reach)
+            outcome, refused = (session.outcome, session.refused_hosts) if session else run_with(*reach)
+        return Result(self._node, self._environment(job), started, time.time(), outcome, refused=refused, agent=session)
 
     @contextlib.contextmanager
     def _with_setup(self, job: Job) -> Iterator[View]:
         """The job's view, with what the setup builds from the inputs in it."""
         view, recipe = job.view, self._site.setup
-        if not (self._builds and recipe):
+        if not (self._builds and recipe) or (job.agent and job.agent.role == "manager"):
             yield view
             return
 
@@ -151,7 +174,9 @@ class Worker:
     def _capture(self, job: Job, snapshot: Snapshot, result: Result) -> Result:
         """What a command left as it broke a limit is not worth storing, and may be huge."""
         assert result.outcome
-        if not job.view.writable or job.terminal or result.outcome.ending not in ("exited", "timeout"):
+        # mea itself ends an agent that lingers after its reply, or has spent its share of the budget.
+        endings = ("exited", "timeout", "cancelled") if job.agent and not self.stop.is_set else ("exited", "timeout")
+        if not job.view.writable or job.terminal or result.outcome.ending not in endings:
             return result
         skip = self._is_litter if job.keep_new else lambda _path, _folder: True
         if job.secrets and (

@@ -28,4 +28,9 @@ Atomic = Annotated[bool, Option("--atomic", help="Apply nothing unless every con
 AcceptGrants = Annotated[
     bool, Option("--accept-grants", help="Let the plan have the secrets, host mounts and network that it asks for.")
 ]
+NoReuse = Annotated[bool, Option("--no-reuse", help="Run hermetic contracts even if their inputs are unchanged.")]
+MaxRounds = Annotated[int | None, Option("--max-rounds", metavar="N", min=1, help="Of the Manager. Default: 25.")]
+MaxTokens = Annotated[int | None, Option("--max-tokens", metavar="N", min=1, help="For all agents together.")]
+MaxCost = Annotated[float | None, Option("--max-cost", metavar="DOLLARS", min=0.0001, help="For all agents together.")]
+MaxTime = Annotated[str | None, Option("--max-time", metavar="TIME", help="For the whole run, such as 90m.")]
 Limit = Annotated[int | None, Option("--limit", metavar="N", help="Take only the first N items of each `each`.")]

@@ -1,12 +1,15 @@
 """The output of a run's commands, attempt by attempt."""
 
+import contextlib
+import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..events import Evidence, Execution
 from ..ledger import read_logs
+from ..livelogs import read_live
 from ..report import attempt_evidence
-from ..state import Attempt, Record, State
+from ..state import OPEN, Attempt, Record, State
 from ..wording import quoted
 from . import output
 from .output import Row, duration, style_of
@@ -32,6 +35,8 @@ class _Part(NamedTuple):
     status: str
     reason: str | None
     commands: list[_Command]
+    live: str | None = None
+    """What the command that is running has printed so far."""
 
 
 def show_logs(subject: Subject, number: int | None, *, failed: bool, as_json: bool) -> None:
@@ -39,7 +44,13 @@ def show_logs(subject: Subject, number: int | None, *, failed: bool, as_json: bo
     documents = []
     for at in range(0, len(parts), _AT_ONCE):
         batch = parts[at : at + _AT_ONCE]
-        names = {command.execution.log for part in batch for command in part.commands if command.execution.log}
+        names = {
+            log
+            for part in batch
+            for one in part.commands
+            for log in (one.execution.log, one.execution.trajectory)
+            if log
+        }
         texts = {log: data.decode(errors="surrogateescape") for log, data in read_logs(subject.folder.ledger, names)}
         if as_json:
             documents += [_document(part, texts) for part in batch]
@@ -56,11 +67,22 @@ def _parts(subject: Subject, number: int | None, failed: bool) -> Iterator[_Part
     for record in subject.records or state.contracts.values():
         if failed and record.status == "verified":
             continue
-        yield from (_attempt(state, record, attempt) for attempt in attempts_of(record, number))
+        for attempt in attempts_of(record, number):
+            live = (
+                read_live(subject.folder, record.terms.id)
+                if attempt is record.attempts[-1] and record.status in OPEN
+                else None
+            )
+            yield _attempt(state, record, attempt)._replace(
+                live=live.decode(errors="surrogateescape") if live else None
+            )
         if not record.attempts:
             yield _Part(record.terms.id, None, record.status, record.reason, [])
     if not subject.records:
-        guards = [*state.guards, *state.end_guards]
+        for decided in state.task.rounds if state.task and not failed else ():
+            commands = [_Command("manager", f"round {decided.round}", decided.execution)] if decided.execution else []
+            yield _Part(None, None, decided.action, decided.note or None, commands)
+        guards = [*state.guards, *state.end_guards, *filter(None, [state.task and state.task.audit])]
         found = [] if failed else [one for guard in guards for one in state.evidence_for(guard, state.head)]
         if (fault := evidence_at_fault(state)) and fault not in found:
             found.append(fault)
@@ -94,7 +116,7 @@ def _document(part: _Part, texts: dict[str, str]) -> dict[str, Any]:
             "stage": evidence and evidence.stage,
             "verdict": evidence and evidence.verdict,
             "exit_code": execution.exit_code,
-            "output": texts.get(execution.log or "", ""),
+            "output": _text(execution, texts),
         }
         for kind, command, execution, evidence in part.commands
     ]
@@ -112,4 +134,16 @@ def _rows(part: _Part, texts: dict[str, str]) -> Iterator[Row]:
         if evidence:
             facts.insert(0, f"{evidence.verdict} at {evidence.stage}")
         yield [(f"-- {kind} {quoted(command)}", "note"), (f" ({', '.join(facts)})", "faint")]
-        yield from ([line] for line in texts.get(execution.log or "", "").splitlines())
+        yield from ([line] for line in _text(execution, texts).splitlines())
+    if part.live:
+        yield from ([line] for line in part.live.splitlines())
+
+
+def _text(execution: Execution, texts: dict[str, str]) -> str:
+    """An agent's events, then what the program printed."""
+    lines = []
+    for line in texts.get(execution.trajectory or "", "").split("\n"):
+        with contextlib.suppress(ValueError):
+            event = json.loads(line)
+            lines.append(f"[{event['kind']}] {event['text']}\n")
+    return "".join(lines) + texts.get(execution.log or "", "")

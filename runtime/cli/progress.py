@@ -70,6 +70,12 @@ def interlude(state: State | None) -> str:
         return "Taking a snapshot of the project"
     if not all(state.holds(guard, state.start) for guard in state.guards) and not state.landings:
         return "Running the guards on the starting tree"
+    if (task := state.task) and not state.gated:
+        return (
+            "Auditing the whole result"
+            if task.verdict == "done"
+            else f"The Manager is planning round {len(task.rounds) + 1}"
+        )
     if state.with_status(*OPEN):
         return "Starting contracts"
     return "Applying the result" if state.gated else "Running every check on the final tree"
@@ -110,9 +116,13 @@ class PlainProgress:
 
     def _rows(self, state: State, line: events.Line) -> Iterator[Row]:
         total, opened = len(state.contracts), state.opened
-        if isinstance(line.event, events.Planned):
+        if isinstance(line.event, events.Planned) and line.event.contracts:
             contracts = count(len(line.event.contracts), "contract")
-            yield [f"Run {opened.run_id}: {contracts}, up to {state.options.jobs} at once, in {opened.sandbox}"]
+            width = f"up to {state.options.jobs} at once" if state.options.jobs else "on a cluster"
+            yield [f"Run {opened.run_id}: {contracts}, {width}, in {opened.sandbox}"]
+        if isinstance(line.event, events.Decided):
+            note = f": {line.event.note}" if line.event.action in ("rejected", "blocked") else ""
+            yield [f"Round {line.event.round}: ", (line.event.action, "note"), note]
         if isinstance(line.event, events.Resumed) and line.event.purpose == "run":
             self._ended = {name for name, record in state.contracts.items() if record.status not in OPEN}
             yield [f"Run {opened.run_id} goes on: {len(state.landings):,} of {count(total, 'contract')} have landed"]

@@ -8,7 +8,11 @@ from ..wording import UNDONE
 from . import flags, output
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from ..home import RunFolder
+    from ..inbox import Message
+    from ..state import State
 
 
 def _find(run: str | None, project: str) -> "RunFolder":
@@ -29,14 +33,31 @@ def resume(
         int | None, Option("-j", "--jobs", metavar="N", min=1, max=4096, help="Default: the run's own.")
     ] = None,
     ray: Annotated[str | None, Option("--ray", metavar="local|ADDRESS|none", help="Default: the run's own.")] = None,
+    max_rounds: flags.MaxRounds = None,
+    max_tokens: flags.MaxTokens = None,
+    max_cost: flags.MaxCost = None,
+    max_time: flags.MaxTime = None,
     project: flags.Project = ".",
     as_json: flags.Json = False,
 ) -> int:
     """Go on with a run that was interrupted or cancelled, with its own settings."""
+    from ..quantities import seconds
     from ..resumption import Resumption
     from .driving import conclude, go_on
 
-    how = Resumption(failed=failed, repeat=tuple(repeat or ()), jobs=jobs, ray="" if ray == "none" else ray)
+    budget = {
+        "max_rounds": max_rounds,
+        "max_tokens": max_tokens,
+        "max_cost": max_cost,
+        "max_seconds": max_time and seconds(max_time),
+    }
+    how = Resumption(
+        failed=failed,
+        repeat=tuple(repeat or ()),
+        jobs=jobs,
+        ray="" if ray == "none" else ray,
+        budget={name: value for name, value in budget.items() if value},
+    )
     folder, state = go_on(_find(run, project), how)
     status = conclude(folder, state, as_json=as_json)
     return 0 if state.purpose == "undo" and state.reason == UNDONE else status
@@ -57,7 +78,7 @@ def apply(
 
     folder, state = go_on(_find(run, project), Resumption("apply", branch=branch, partial=partial))
     status = conclude(folder, state, as_json=as_json)
-    return 1 if status and state.applied else status
+    return 1 if status and (state.applied or state.branched) else status
 
 
 def undo(run: flags.RunId = None, project: flags.Project = ".", as_json: flags.Json = False) -> int:
@@ -95,10 +116,29 @@ def answer(
     as_json: flags.Json = False,
 ) -> int:
     """Answer a run's question, and go on with the run."""
-    from ..control import deliver, reply
+    from ..control import reply
+    from ..quantities import seconds
+
+    return _send(words, project, lambda state, text: reply(state, question, text, seconds(lasts)), as_json=as_json)
+
+
+def amend(
+    words: Annotated[list[str], Argument(metavar="[RUN] TEXT|@FILE", help="What is to change in the task.")],
+    project: flags.Project = ".",
+    as_json: flags.Json = False,
+) -> int:
+    """Change a run's task, during the run or after it."""
+    from ..control import amendment
+    from .tasking import text_or_file
+
+    return _send(words, project, lambda state, text: amendment(state, text_or_file(text)), as_json=as_json)
+
+
+def _send(words: list[str], project: str, message: "Callable[[State, str], Message]", *, as_json: bool) -> int:
+    """Give a message to the run's driver, or else become its driver."""
+    from ..control import deliver
     from ..home import runs
     from ..ledger import read_state
-    from ..quantities import seconds
     from ..report import load_report
     from ..resumption import Resumption
     from .driving import conclude, go_on
@@ -106,9 +146,9 @@ def answer(
     # A short word could be the end of some run's id by chance.
     names_run = len(words) > 1 and len(words[0]) >= 5 and any(folder.id.endswith(words[0]) for folder in runs())
     folder = _find(words[0] if names_run else None, project)
-    if not deliver(folder, reply(read_state(folder.ledger), question, " ".join(words[names_run:]), seconds(lasts))):
+    if not deliver(folder, message(read_state(folder.ledger), " ".join(words[names_run:]))):
         return conclude(*go_on(folder, Resumption()), as_json=as_json)
-    output.tell([[f"Run {folder.id} has the answer, and goes on."]])
+    output.tell([[f"Run {folder.id} has it, and goes on."]])
     if as_json:
         output.show_json(load_report(folder).model_dump())
     return 0

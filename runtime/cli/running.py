@@ -1,11 +1,13 @@
 """The commands that start a run."""
 
+import contextlib
 import os
 import sys
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from ..quantities import seconds
 from . import flags, output
 
 if TYPE_CHECKING:
@@ -19,16 +21,13 @@ def plan_path(plan: str, project: str) -> str:
     return inside if not os.path.exists(plan) and os.path.exists(inside) else plan
 
 
-def granted_plan(plan: str, project: str, accept_grants: bool) -> "Plan":
-    """A plan file whose grants the user has accepted."""
+def accept(plan: "Plan", source: str, project: str, accept_grants: bool) -> None:
+    """Returns once the user has accepted the grants of a plan that came from a file."""
     from ..grants import require
     from ..home import project_root
-    from ..planfile import load_plan
 
-    loaded = load_plan(plan_path(plan, project))
     remedy = "Nothing was run. If you trust it with them, add `--accept-grants`."
-    require(loaded, project_root(project), plan, lambda grants: accept_grants or _ask(plan, grants), remedy)
-    return loaded
+    require(plan, project_root(project), source, lambda grants: accept_grants or _ask(source, grants), remedy)
 
 
 def _ask(plan: str, grants: "Grants") -> bool:
@@ -40,26 +39,123 @@ def _ask(plan: str, grants: "Grants") -> bool:
 
 
 def run(
-    plan: flags.PlanFile,
+    plan: Annotated[
+        str | None, Argument(metavar="[PLAN]", help="A TOML or JSON file. With --task: mea.toml, if there.")
+    ] = None,
+    task: Annotated[
+        str | None, Option("--task", metavar="TEXT|@FILE", help="Have a Manager write the contracts.")
+    ] = None,
+    agent: Annotated[
+        str | None,
+        Option(
+            "--agent", metavar="NAME", help="claude_code, codex, opencode, openclaw, hermes, acp, command or builtin."
+        ),
+    ] = None,
+    model: Annotated[str | None, Option("--model", metavar="NAME", help="Default: the agent's own.")] = None,
+    effort: Annotated[
+        str | None, Option("--reasoning-effort", "--effort", metavar="LEVEL", help="Passed to the agent.")
+    ] = None,
+    agent_command: Annotated[
+        str | None, Option("--agent-command", metavar="CMD", help="For `acp` and `command`.")
+    ] = None,
+    base_url: Annotated[str | None, Option("--base-url", metavar="URL", help="Where the model is.")] = None,
+    key_env: Annotated[str | None, Option("--key-env", metavar="NAME", help="The variable that holds its key.")] = None,
+    api_key: Annotated[str | None, Option("--api-key", hidden=True)] = None,
+    mcp_config: Annotated[
+        list[str] | None,
+        Option(
+            "--mcp-config",
+            "--claude-mcp-config",
+            "--codex-mcp-config",
+            metavar="FILE",
+            help="MCP servers for the Executor and the Auditor.",
+        ),
+    ] = None,
+    mounts: Annotated[
+        list[str] | None, Option("--mount", "--mcp-add-dir", metavar="PATH", help="Show a host path, read-only.")
+    ] = None,
+    guards: Annotated[list[str] | None, Option("--guard", metavar="CMD", help="One more guard. Repeatable.")] = None,
+    manager_agent: Annotated[str | None, Option("--manager-agent", hidden=True)] = None,
+    manager_model: Annotated[str | None, Option("--manager-model", hidden=True)] = None,
+    manager_effort: Annotated[str | None, Option("--manager-reasoning-effort", hidden=True)] = None,
+    manager_timeout: Annotated[float | None, Option("--manager-timeout", hidden=True)] = None,
+    executor_agent: Annotated[str | None, Option("--executor-agent", "--cli-executor-agent", hidden=True)] = None,
+    executor_model: Annotated[str | None, Option("--executor-model", "--cli-executor-model", hidden=True)] = None,
+    executor_effort: Annotated[
+        str | None, Option("--executor-reasoning-effort", "--cli-executor-reasoning-effort", hidden=True)
+    ] = None,
+    executor_timeout: Annotated[
+        float | None, Option("--executor-timeout", "--cli-executor-timeout", hidden=True)
+    ] = None,
+    auditor_agent: Annotated[str | None, Option("--auditor-agent", "--cli-auditor-agent", hidden=True)] = None,
+    auditor_model: Annotated[str | None, Option("--auditor-model", "--cli-auditor-model", hidden=True)] = None,
+    auditor_effort: Annotated[
+        str | None, Option("--auditor-reasoning-effort", "--cli-auditor-reasoning-effort", hidden=True)
+    ] = None,
+    auditor_timeout: Annotated[float | None, Option("--auditor-timeout", "--cli-auditor-timeout", hidden=True)] = None,
+    max_rounds: flags.MaxRounds = None,
+    max_tokens: flags.MaxTokens = None,
+    max_cost: flags.MaxCost = None,
+    max_time: flags.MaxTime = None,
     project: flags.Project = ".",
+    workspace: Annotated[str | None, Option("--workspace", hidden=True)] = None,
+    runs_root: Annotated[str | None, Option("--runs-root", hidden=True)] = None,
     jobs: flags.Jobs = None,
     sandbox: flags.Sandbox = "auto",
     snapshots: flags.Snapshots = None,
     image: flags.Image = None,
     ray: flags.Ray = None,
     no_apply: flags.NoApply = False,
+    no_reuse: flags.NoReuse = False,
     atomic: flags.Atomic = False,
     limit: flags.Limit = None,
     accept_grants: flags.AcceptGrants = False,
+    dashboard: Annotated[bool, Option("--dashboard/--no-dashboard", help="Watch the run in a browser.")] = False,
     as_json: flags.Json = False,
 ) -> int:
-    """Run a plan, and apply the work that passes its checks."""
+    """Run a plan or a task, and apply the work that passes its checks.
+
+    For one role alone: --manager-agent, --executor-model, --auditor-reasoning-effort, --executor-timeout and so on.
+    """
     from ..api import as_options
+    from ..home import project_root
+    from . import tasking
     from .driving import conclude, start
 
+    project = workspace or project
+    if runs_root:
+        os.environ["MEA_HOME"] = runs_root
+    roles = {
+        "manager": tasking.role(manager_agent, manager_model, manager_effort, manager_timeout),
+        "executor": tasking.role(executor_agent, executor_model, executor_effort, executor_timeout, mcp_config),
+        "auditor": tasking.role(auditor_agent, auditor_model, auditor_effort, auditor_timeout, mcp_config),
+    }
+    access = {"command": agent_command, "base_url": base_url, "key_env": tasking.key_variable(key_env, api_key)}
+    given = {
+        "task": {"text": task and tasking.text_or_file(task), "max_rounds": max_rounds},
+        "agents": tasking.role(agent, model, effort, None) | access | roles,
+        "budget": {"tokens": max_tokens, "cost": max_cost, "seconds": max_time and seconds(max_time)},
+        "defaults": {"mounts": mounts and [os.path.abspath(path) for path in mounts]},
+        "guards": guards,
+    }
+    source = plan_path(plan, project) if plan else tasking.config_of(project, task)
+    loaded = tasking.assemble(
+        source, given, lambda written: accept(written, plan or tasking.CONFIG, project, accept_grants)
+    )
     where = {"jobs": jobs, "sandbox": sandbox, "snapshots": snapshots, "image": image, "ray": ray}
-    options = as_options({**where, "apply": not no_apply, "atomic": atomic, "limit": limit})
-    return conclude(*start(granted_plan(plan, project, accept_grants), project, options, limit), as_json=as_json)
+    options = as_options(
+        {**where, "apply": not no_apply, "reuse": not no_reuse, "atomic": atomic, "limit": limit}, loaded
+    )
+    with contextlib.ExitStack() as watching:
+        if dashboard:
+            from ..service import dashboard_for
+
+            output.tell([["Dashboard: ", watching.enter_context(dashboard_for(project_root(project)))]])
+        status = conclude(*start(loaded, project, options, limit), as_json=as_json)
+        if dashboard and os.isatty(0):
+            output.tell([["The dashboard stays open until you press Enter."]])
+            sys.stdin.readline()
+    return status
 
 
 def map_files(

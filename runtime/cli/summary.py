@@ -40,6 +40,7 @@ def summarise(folder: RunFolder, state: State, report: Report, *, everything: bo
         _dropped(report, most),
         _flaky(report, most),
         _effects(report, most),
+        _task(report),
         _tallies(report),
         _ending(report, fault_output),
         _next_steps(report, _address(folder), gated=state.gated == state.head),
@@ -156,7 +157,20 @@ def _effects(report: Report, most: int) -> Iterator[Row]:
         yield from _more(len(notable) - most)
 
 
+def _task(report: Report) -> Iterator[Row]:
+    if report.reply:
+        yield [(f"Task, after {count(report.rounds, 'round')}", "strong")]
+        for status, _, text in (line.partition(": ") for line in report.reply.splitlines()):
+            yield ["  ", (status, "note" if status == "found" else style_of(status)), f": {text}" if text else ""]
+
+
 def _tallies(report: Report) -> Iterator[Row]:
+    for role, used in report.cost.items():
+        tokens = f", {used.input_tokens:,} tokens in and {used.output_tokens:,} out" if used.input_tokens else ""
+        price = f", ${used.cost:,.2f}" if used.cost is not None else ""
+        yield [
+            (f"{role.capitalize()}: {count(used.calls, 'session')}, {duration(used.seconds)}{tokens}{price}", "faint")
+        ]
     if reused := sum(bool(one.attempts and one.attempts[-1].reused) for one in report.contracts):
         yield [
             (f"{count(reused, 'hermetic contract')} had the same inputs as in an earlier run, and did not run", "faint")
@@ -201,7 +215,11 @@ def _command(verb: str, address: Sequence[str], *rest: str) -> str:
 
 
 def _next_steps(report: Report, address: Sequence[str], *, gated: bool) -> Iterator[Row]:
-    failed = [contract for contract in report.contracts if contract.status in ("failed", "inconclusive")]
+    failed = [
+        contract
+        for contract in report.contracts
+        if contract.status in ("failed", "inconclusive") and report.status != "completed"
+    ]
     changed = report.tree != report.start_tree
     steps: list[tuple[str, str]] = []
     typable = (one.id for one in failed if one.id.isprintable() and not one.id.startswith("-"))

@@ -2,10 +2,10 @@
 
 from .. import events as e
 from ..state import State
-from . import outside, sessions, work
+from . import outside, sessions, task, work
 from .moves import RULES, IllegalMoveError, require
 
-__all__ = ["IllegalMoveError", "fold", "outside", "work"]
+__all__ = ["IllegalMoveError", "fold", "outside", "task", "work"]
 
 
 def fold(state: State | None, line: e.Line) -> State:
@@ -20,7 +20,7 @@ def fold(state: State | None, line: e.Line) -> State:
         RULES[type(event)](state, event, line.at)
     if isinstance(event, e.AttemptEvent):
         state.contracts[event.contract].last_event = line.id
-    elif not isinstance(event, e.Evidence):
+    elif not isinstance(event, e.Evidence | e.Spent):
         state.last_event = line.id
     state.updated = line.at
     return state

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from .. import events as e
-from ..state import Record, State
+from ..state import OPEN, Record, State
 
 Rule = TypeVar("Rule", bound=Callable[[State, Any, float], None])
 
@@ -55,6 +55,10 @@ def move(state: State, record: Record, status: e.Status, reason: str | None = No
     if group := record.terms.group:
         state.unverified[group] += (record.status == "verified") - (status == "verified")
     record.status, record.reason = status, reason
+    if (task := state.task) and status not in OPEN:
+        task.news.append(record.terms.id)
+        if status == "verified":
+            task.idle = 0
 
 
 def fail(state: State, record: Record, failure: e.Failure, status: e.Status, at: float) -> None:

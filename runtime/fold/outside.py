@@ -48,6 +48,9 @@ def _ask(state: State, event: e.Asked, at: float) -> None:
 def _answer(state: State, event: e.Answered, _at: float) -> None:
     require(any(asked.question == event.question for asked in state.open_questions()), "the question is not open")
     state.questions[event.question].answer = event
+    if state.task and not state.questions[event.question].asked.contract:
+        state.task.news.append("")
+        state.task.idle = 0
 
 
 def _attempt(state: State, event: e.AttemptEvent) -> Attempt:

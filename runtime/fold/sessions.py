@@ -1,7 +1,7 @@
 """The rules for a run's beginning and end, and for one driver taking over from another."""
 
 from .. import events as e
-from ..state import Recovery, State
+from ..state import OPEN, Recovery, State, Task
 from .moves import IllegalMoveError, fail, move, record_of, require, rule
 
 
@@ -12,6 +12,8 @@ def opened(event: e.Event, at: float) -> State:
         opened=event,
         began=at,
         updated=at,
+        session_began=at,
+        task=Task() if "task" in event.plan else None,
         options=event.options,
         survey=event.survey,
         environment=event.environment,
@@ -45,6 +47,9 @@ def _resume(state: State, event: e.Resumed, at: float) -> None:
         if record.terms.id in event.repeat:
             record.forgiven = record.turn
         move(state, record, "pending")
+    state.driven, state.session_began = state.driven + state.updated - state.session_began, at
+    if (task := state.task) and event.purpose == "run" and (task.verdict == "blocked" or event.retry):
+        task.verdict, task.idle = None, 0
     for terms in event.terms:
         state.contracts[terms.id].terms = terms
     unchanged = event.surroundings == state.surroundings
@@ -67,6 +72,9 @@ def _end(state: State, event: e.Ended, at: float) -> None:
     require(event.status not in ("running", "interrupted"), "that is no ending")
     require(state.status == "running" or (state.status, event.status) == ("waiting", "cancelled"), "the run has ended")
     if event.status == "completed":
-        require(all(record.status == "verified" for record in state.contracts.values()), "a contract is unverified")
+        # What the Manager planned may have failed and been done another way.
+        owed = (record for record in state.contracts.values() if not record.terms.mandate or record.status in OPEN)
+        require(all(record.status == "verified" for record in owed), "a contract is unverified")
+        require(not state.task or state.holds(state.task.audit or "", state.head), "the last audit has not passed")
         require(state.gated == state.head, "the head has not passed the final gate")
     state.status, state.reason, state.ended = event.status, event.reason, at

@@ -26,7 +26,9 @@ def _start(state: State, event: e.Started, at: float) -> None:
         question = state.questions.get(event.approval or "")
         approved = question and question.answer and question.answer.approved
         require(approved and question and question.asked.contract == event.contract, "nobody has approved it")
-    attempt = Attempt(number=event.attempt, base=event.tree, began=at, inquiry=event.inquiry, approval=event.approval)
+    attempt = Attempt(
+        number=event.attempt, base=event.tree, began=at, goal=event.goal, inquiry=event.inquiry, approval=event.approval
+    )
     record.attempts.append(attempt)
     move(state, record, "running")
 
@@ -103,7 +105,10 @@ def _evict(state: State, event: e.Evicted, at: float) -> None:
     state.progress.append((at, len(state.landings)))
     if event.start:
         state.start = state.delivered = event.start
-        state.undone = False
+        state.undone, state.edited, state.edited_at = False, event.edited, at
+    # The Manager's `done` was about work that is no longer all there.
+    if records and state.task and state.task.verdict == "done":
+        state.task.verdict = state.task.audit = None
 
 
 @rule

@@ -21,7 +21,7 @@ from mea.runtime.expand import expand
 from mea.runtime.ignore import IgnoreRules
 from mea.runtime.jobs import Jobs
 from mea.runtime.ledger import Ledger
-from mea.runtime.terms import stored_plan, terms_for
+from mea.runtime.terms import for_storing, terms_for
 from mea.runtime.views import Views
 from mea.runtime.worker import Result
 from mea.sandbox.protocol import Outcome
@@ -98,7 +98,7 @@ def simulate(folder, contracts, workers, guard):
     ledger = Ledger(folder / "ledger.db", trees.store.sync, lambda _lines: None)
     facts = {"run_id": "simulated", "project": "/project", "sandbox": "none", "environment": ""}
     guards = [check.key for check in rules.guards]
-    ledger.record(Opened(tree=start, options=options, plan=stored_plan(plan), survey=survey, guards=guards, **facts))
+    ledger.record(Opened(tree=start, options=options, plan=for_storing(plan), survey=survey, guards=guards, **facts))
     ledger.record(Planned(tree=start, contracts=terms_for(items, rules)))
     pool, loop = Workers(workers, trees), VirtualLoop()
     context = Context(ledger, trees, rules, Jobs(plan, options, "/project", start, survey), pool)

@@ -1,0 +1,141 @@
+"""Where a task stands: its requirements, facts and artifacts. All of it follows from audits in the ledger."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from ...scheduler.paths import PathSet
+from ..events import Evidence, Requirement
+from ..state import OPEN, Record, State
+
+Standing = Literal["pending", "completed", "blocked", "stale", "untrusted"]
+
+
+class Known(NamedTuple):
+    """A fact or an artifact. `source` is the contract whose evidence it rests on, or `user-asserted`."""
+
+    id: str
+    text: str
+    status: Standing
+    source: str
+
+
+def servers(state: State, requirement: Requirement) -> list[Record]:
+    """The contracts planned for it since it was last stated or refuted."""
+    mandates = ((record, record.terms.mandate) for record in state.contracts.values())
+    return [r for r, m in mandates if m and requirement.id in m.serves and m.round >= requirement.since]
+
+
+def unresolved(state: State) -> list[Record]:
+    """Contracts that did not land, and that the Manager has neither dropped nor had done another way."""
+    assert state.task
+    landed = [(r.terms.mandate) for r in state.with_status("verified") if r.terms.mandate]
+
+    def is_replaced(record: Record) -> bool:
+        if not (own := record.terms.mandate):
+            return any(mandate.repairs == record.terms.id for mandate in landed)
+        later = [mandate for mandate in landed if mandate.round > own.round]
+        served = {name for mandate in later for name in mandate.serves}
+        return any(mandate.repairs == record.terms.id for mandate in later) or bool(
+            own.serves and served >= set(own.serves)
+        )
+
+    ended = (record for record in state.contracts.values() if record.status not in (*OPEN, "verified"))
+    return [record for record in ended if record.terms.id not in state.task.dropped and not is_replaced(record)]
+
+
+def last_audit(state: State) -> Evidence | None:
+    """The last audit of the whole request, if it is about the head."""
+    return state.proof(state.task.audit, state.head) if state.task and state.task.audit else None
+
+
+def _is_suspect(state: State, record: Record) -> bool:
+    failure = record.attempts[-1].failure if record.attempts else None
+    runs = state.evidence_for(failure.check, failure.tree) if failure and failure.check else []
+    return bool(runs and runs[-1].judgement and runs[-1].judgement.integrity != "clean")
+
+
+def standings(state: State) -> dict[str, Standing]:
+    assert state.task
+    stuck = {record.terms.id for record in unresolved(state)}
+    audit = last_audit(state)
+    rulings = (
+        dict(zip(state.task.requirements, audit.judgement.rulings, strict=False)) if audit and audit.judgement else {}
+    )
+
+    def standing(requirement: Requirement) -> Standing:
+        assert state.task
+        if requirement.id in rulings:
+            return "completed" if rulings[requirement.id].verdict == "pass" else "blocked"
+        records = servers(state, requirement)
+        if failed := [record for record in records if record.terms.id in stuck]:
+            return "untrusted" if any(_is_suspect(state, record) for record in failed) else "blocked"
+        if (state.task.amendments and state.task.planned_for != state.goal) or any(
+            record.status == "stale" for record in records
+        ):
+            return "stale"
+        if any(record.status in OPEN for record in records):
+            return "pending"
+        if any(record.status == "verified" for record in records):
+            return "completed"
+        return "stale" if requirement.refutation else "pending"
+
+    return {name: standing(requirement) for name, requirement in state.task.requirements.items()}
+
+
+def evidence_of(state: State, record: Record) -> list[Evidence]:
+    """The latest pass of each check of a verified contract."""
+    trees = (state.head, record.attempts[-1].branch)
+    passes = (
+        [one for tree in trees for one in state.evidence_for(key, tree) if one.verdict == "pass"]
+        for key in record.terms.checks
+    )
+    return [found[0] for found in passes if found]
+
+
+def facts(state: State) -> Iterator[Known]:
+    """What an Auditor confirmed, stale once a path that it rests on has changed; and what the user said."""
+    for position, landing in enumerate(state.landings):
+        record = state.contracts[landing.contract]
+        findings = [text for one in evidence_of(state, record) if one.judgement for text in one.judgement.findings]
+        if findings:
+            declared = PathSet(
+                [pattern for key in ("reads", "writes", "shared") for pattern in record.terms.spec.get(key, ())]
+                or ["**"]
+            )
+            since = (
+                path
+                for later in state.landings[position + 1 :]
+                for path in state.contracts[later.contract].attempts[-1].changed
+            )
+            edited = state.edited if (record.attempts[-1].landed or 0) < state.edited_at else ()
+            status = "stale" if any(map(declared.covers, (*since, *edited))) else "completed"
+            for number, text in enumerate(dict.fromkeys(findings), 1):
+                yield Known(f"{landing.contract}#{number}", text, status, landing.contract)
+    for name, question in state.questions.items():
+        if question.answer and not question.asked.binding:
+            yield Known(name, f"{question.asked.text} Answer: {question.answer.text}", "completed", "user-asserted")
+
+
+def artifacts(state: State) -> list[Known]:
+    sources = {
+        path: landing.contract
+        for landing in state.landings
+        for path in state.contracts[landing.contract].attempts[-1].changed
+    }
+    return [
+        Known(path, path, "stale" if path in state.edited else "completed", source) for path, source in sources.items()
+    ]
+
+
+def reply(state: State) -> str:
+    """For the user. No word of an Executor's or the Manager's account is in it."""
+    assert state.task
+    status, audit = standings(state), last_audit(state)
+    rulings = audit.judgement.rulings if audit and audit.judgement else []
+    lines = []
+    for number, (name, requirement) in enumerate(state.task.requirements.items()):
+        seen = f" ({rulings[number].evidence})" if number < len(rulings) else ""
+        lines.append(f"{status[name]}: {requirement.text}{seen}")
+    found = [fact.text for fact in facts(state) if fact.status == "completed" and fact.source != "user-asserted"]
+    found += audit.judgement.findings if audit and audit.judgement else []
+    return "\n".join([*lines, *(f"found: {text}" for text in dict.fromkeys(found))])

@@ -1,0 +1,287 @@
+"""Tasks, with the built-in agent in every role and a scripted model."""
+
+import asyncio
+import contextlib
+import os
+import uuid
+
+import pytest
+
+from commandline import document, mea
+from mea.runtime import amend, answer, resume, run_async
+from mea.runtime.home import find_run
+from mea.runtime.ledger import read_state
+from mea.sandbox.conformance import processes_with
+from projects import Signal, statuses
+from scripted import KEY, KEY_ENV, Model, Run, Say, Stall
+from tasks import DONE, Team, agents, audit, execute, obedient, order, requirement, thorough
+
+A, B = requirement("a", "$ test -s a"), requirement("b", "$ test -s b")
+MAKE_A, MAKE_B = (order(f"make-{name}", f"echo 1 >> {name}", name, f"test -s {name}", name) for name in "ab")
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    monkeypatch.setenv(KEY_ENV, KEY)
+    with contextlib.ExitStack() as stack:
+        yield lambda team: agents(stack.enter_context(Model(team)))
+
+
+@pytest.fixture
+def run(project, serve):
+    def run(team, task=None, **plan):
+        return project.run(
+            plan={"task": {"text": "Make a and b.", **(task or {})}, "agents": serve(team), **plan}, jobs=4
+        )
+
+    return run
+
+
+def standings(report):
+    return {one.id: one.status for one in report.requirements}
+
+
+def rejections(team):
+    return [
+        one["your_last_reply_was_rejected"] for one in team.briefs["manager"] if "your_last_reply_was_rejected" in one
+    ]
+
+
+def test_the_manager_learns_plans_and_proves_done(project, run):
+    project.write({"spec": "the answer is 42\n"})
+    look = order("look", "cat spec", reads=["spec"])
+    team = Team([execute(look, requirements=[A, B]), execute(MAKE_A | {"cites": ["look#1"]}, MAKE_B), DONE])
+    report = run(team)
+    assert (report.status, report.applied, report.rounds, standings(report)) == (
+        "completed",
+        True,
+        3,
+        {"a": "completed", "b": "completed"},
+    )
+    assert "42" not in str(team.briefs["manager"][0]) and "42" in team.briefs["manager"][1]["facts"][0]["text"]
+    assert {one["contract"]["id"]: "42" in str(one.get("cited")) for one in team.briefs["executor"]} == {
+        "look": False,
+        "make-a": True,
+        "make-b": False,
+    }
+    assert team.briefs["auditor"][-1]["request"] == "Make a and b." and "42" in report.reply
+    assert [one.id for one in report.artifacts] in (["a", "b"], ["b", "a"]) and report.requirements[0].evidence
+    assert set(report.cost) == {"manager", "executor", "auditor"}
+
+
+def test_no_unaudited_claim_enters_the_state_or_the_reply(project, run):
+    team = Team(
+        [execute(order("look", "true"), MAKE_A, requirements=[A]), execute(), DONE],
+        executor=lambda data, talk: Say("UNAUDITED claim") if talk.results else obedient(data, talk),
+        auditor=lambda data, _: audit(data),
+    )
+    report = run(team)
+    assert report.status == "completed" and "UNAUDITED" in str(team.briefs["auditor"])
+    assert "UNAUDITED" not in repr((team.briefs["manager"], read_state(find_run(None, project.path).ledger), report))
+
+
+def test_the_manager_plans_again_while_others_run(project, run, tmp_path):
+    signal = Signal(tmp_path / "signal")
+
+    def manager(data, _):
+        contracts = {one["id"]: one["status"] for one in data.get("contracts", ())}
+        if not contracts:
+            slow = order("slow", f"{signal.wait}; echo 1 > b", "b", "test -s b", "b")
+            return execute(order("bad", "touch elsewhere", "a", "true", "a"), slow, requirements=[A, B])
+        if "make-a" not in contracts:
+            assert contracts["slow"] == "running" and "elsewhere" in data["contracts"][0]["failed"]["reason"]
+            signal.give()
+            return execute(MAKE_A)
+        return DONE
+
+    report = run(Team(manager), defaults={"mounts": signal.mounts, "attempts": 1})
+    assert (report.status, statuses(report)) == (
+        "completed",
+        {"bad": "failed", "slow": "verified", "make-a": "verified"},
+    )
+
+
+def test_a_requirement_that_the_manager_omits_is_caught_by_the_last_audit(project, run):
+    def auditor(data, talk):
+        reply = thorough(data, talk)
+        return audit(data, [len(data["criteria"])]) if isinstance(reply, dict) and "b" not in data["changed"] else reply
+
+    team = Team(
+        [execute(MAKE_A, requirements=[A]), DONE, DONE, execute(MAKE_B | {"serves": ["audit#2"]}), DONE],
+        auditor=auditor,
+    )
+    report = run(team)
+    assert report.status == "completed" and standings(report) == {"a": "completed", "audit#2": "completed"}
+    assert "no verified contract serves audit#2" in rejections(team)[1]
+
+
+def test_a_check_that_proves_nothing_does_not_get_past_the_last_audit(run):
+    report = run(Team([execute(order("idle", "true", "a", "true", "a"), requirements=[A]), DONE]))
+    assert (report.status, standings(report)) == ("blocked", {"a": "stale"})
+
+
+@pytest.mark.parametrize(
+    ("reply", "named"),
+    [
+        (Say("I think we should start."), "no JSON"),
+        ({"action": "dance"}, "action"),
+        (DONE | {"requirements": [A]}, "not done"),
+        (execute(MAKE_A), "requirements first"),
+        (execute(MAKE_A, requirements=[A, B]), "no contract serves b"),
+        (execute(MAKE_A | {"needs": ["make-b"]}, MAKE_B | {"needs": ["make-a"]}, requirements=[A, B]), "make-a"),
+        (execute(MAKE_A | {"network": ["example.com"]}, requirements=[A]), "network"),
+        (execute(MAKE_A | {"writes": ["../a"]}, requirements=[A]), "writes"),
+        (execute(MAKE_A | {"writes": ["**"]}, requirements=[A]), "must stay within"),
+        (execute(MAKE_A | {"writes": ["b"]}, requirements=[A]), "protect"),
+        (execute(MAKE_A | {"checks": []}, requirements=[A]), "checks"),
+    ],
+)
+def test_a_bad_decision_comes_back_with_its_reason(run, reply, named):
+    team = Team([reply, execute(MAKE_A, requirements=[A]), DONE])
+    report = run(team, defaults={"writes": ["a", "b"]}, protect=["b"])
+    assert report.status == "completed" and list(statuses(report)) == ["make-a"] and named in rejections(team)[0]
+
+
+def test_the_manager_cannot_read_an_ignored_file_or_weaken_a_requirement(project, run):
+    project.write({".env": "canary"})
+    peek = order("peek", "cat .env", reads=[".env"])
+    team = Team(
+        [
+            execute(peek, requirements=[A]),
+            DONE | {"requirements": [A | {"hard": False}]},
+            {"action": "blocked", "reason": "stuck"},
+        ]
+    )
+    report = run(team)
+    assert (report.status, report.reason) == ("blocked", "stuck") and "stands as it was stated" in rejections(team)[0]
+    assert "canary" not in str(team.briefs) and "canary" not in str(resume(project=project.path, failed=True))
+
+
+def test_a_manager_that_repeats_itself_is_warned_and_then_stopped(run):
+    def manager(data, _):
+        return execute(order(f"try{data['round'].split()[0]}", "true", "a", "false", "a"), requirements=[A])
+
+    team = Team(manager)
+    report = run(team, defaults={"attempts": 1})
+    assert report.status == "blocked" and "no progress" in report.reason and len(report.contracts) == 1
+    assert "repeats try1" in rejections(team)[0] and "new approach" in team.briefs["manager"][-1]["warning"]
+
+
+def test_damage_by_a_round_that_times_out_is_not_completed(project, run):
+    def executor(data, talk):
+        return obedient(data, talk) if data["contract"]["id"] == "make-a" else Stall() if talk.results else Run(": > a")
+
+    team = Team([execute(MAKE_A, requirements=[A]), execute(order("polish", "", "a", "true", "a")), DONE], executor)
+    report = run(team, defaults={"timeout": 1.5, "attempts": 1})
+    assert report.status == "blocked" and "polish did not land" in report.reason and project.read("a") == "1\n"
+
+
+def test_a_constraint_is_audited_on_every_change_and_a_preference_may_fail(project, run):
+    rules = [A, requirement("clean", "$ ! grep -qs dirty a", throughout=True), B | {"hard": False}]
+    team = Team(
+        [execute(order("dirty", "echo dirty > a", "a", "true", "a"), requirements=rules), execute(MAKE_A), DONE]
+    )
+    report = run(team, defaults={"attempts": 1})
+    assert (report.status, standings(report)) == ("completed", {"a": "completed", "clean": "completed", "b": "blocked"})
+
+
+def test_a_repair_by_the_manager_keeps_partial_work(project, run):
+    half = order("half", "echo 1 > a", ["a", "b"], "test -s b", ["a", "b"])
+    rest = order("rest", "echo 1 > b", ["a", "b"], "test -s a -a -s b", ["a", "b"], repairs="half")
+    assert (
+        run(Team([execute(half, requirements=[A, B]), execute(rest), DONE]), defaults={"attempts": 1}).status
+        == "completed"
+    )
+
+
+def test_rounds_run_out_with_progress_kept(project, run):
+    report = run(Team([execute(MAKE_A, requirements=[A, B], later=["b"]), execute(MAKE_B), DONE]), {"max_rounds": 1})
+    assert (report.status, os.listdir(project), standings(report)) == (
+        "stopped",
+        ["a"],
+        {"a": "completed", "b": "pending"},
+    )
+    assert resume(project=project.path, max_rounds=3).status == "completed" and project.read("a") == "1\n"
+
+
+def test_an_answer_is_user_asserted_and_edits_made_meanwhile_are_audited(project, run):
+    question = {"action": "ask", "question": "Which one?"}
+    team = Team(
+        [
+            execute(MAKE_A, requirements=[A, B], later=["b"]),
+            question,
+            execute(order("copy", "cp mine b", "b", "test -s b", "b")),
+            DONE,
+        ]
+    )
+    assert run(team, guards=["! grep -qs broken mine"]).status == "waiting"
+    project.write({"mine": "broken\n"})
+    assert "guard" in mea(project, "answer", "The second.", status=2).err
+    project.write({"mine": "sound\n"})
+    report = resume(project=project.path)
+    assert (report.status, project.read("b")) == ("completed", "sound\n") and team.briefs["manager"][2][
+        "edited_by_the_user"
+    ] == ["mine"]
+    assert [(fact.source, fact.text) for fact in report.facts] == [("user-asserted", "Which one? Answer: The second.")]
+
+
+def test_an_amendment_after_the_run_makes_the_affected_work_stale(project, run):
+    two = order("two", "echo 2 > a", "a", "grep -q 2 a", "a")
+    first = execute(MAKE_A | {"checks": ["grep -q 1 a"]}, MAKE_B, requirements=[A, B])
+    assert (
+        run(Team([first, DONE, execute(two, requirements=[requirement("a", "$ grep -q 2 a")]), DONE])).status
+        == "completed"
+    )
+    report = amend("a must hold 2.", project=project.path)
+    assert (report.status, statuses(report)) == (
+        "completed",
+        {"make-a": "stale", "make-b": "verified", "two": "verified"},
+    )
+    assert (project.read("a"), project.read("b"), report.amendments) == ("2\n", "1\n", ["a must hold 2."])
+
+
+def test_an_amendment_during_the_run_ends_the_work_under_way(project, serve):
+    mark = uuid.uuid4().hex
+    slow = order("slow", f"echo old > a; sh -c 'sleep 999; :' {mark}", "a", "true", "a")
+    plan = {
+        "task": "Make a.",
+        "agents": serve(Team([execute(slow, requirements=[A]), execute(MAKE_B, requirements=[B], retire=["a"]), DONE])),
+    }
+
+    async def amend_meanwhile():
+        task = asyncio.create_task(run_async(plan, project.path))
+        while not (processes_with(mark) or task.done()):
+            await asyncio.sleep(0.02)
+        await asyncio.to_thread(mea, project, "amend", "Make b instead.")
+        assert not processes_with(mark)
+        return await task
+
+    report = asyncio.run(amend_meanwhile())
+    assert (report.status, statuses(report), os.listdir(project)) == (
+        "completed",
+        {"slow": "cancelled", "make-b": "verified"},
+        ["b"],
+    )
+
+
+def test_the_command_line_takes_a_config_a_task_file_and_flags_for_each_role(project, serve, tmp_path):
+    team = Team([execute(MAKE_A, requirements=[A]), {"action": "ask", "question": "Sure?"}, DONE])
+    table = serve(team)
+    mea(project, "init")
+    assert "already exists" in mea(project, "init", status=2).err
+    (tmp_path / "task.txt").write_bytes("\ufeffMake ä.\r\n".encode())
+    flags = ["--agent", "builtin", "--model", "usual", "--base-url", table["base_url"], "--key-env", KEY_ENV]
+    roles = ["--manager-model", "wise", "--cli-executor-timeout", 99, "--workspace", project.path, "--no-dashboard"]
+    assert (
+        document(tmp_path, "run", "--task", f"@{tmp_path}/task.txt", *flags, *roles, status=3)["task"].strip()
+        == "Make ä."
+    )
+    assert "completed: $ test -s a" in mea(project, "answer", "Yes", "I", "am").out
+    assert (team.briefs["manager"][0]["model"], team.briefs["executor"][0]["model"]) == ("wise", "usual")
+    assert "--task" in mea(project, "run", status=2).err
+
+
+def test_a_question_with_no_answer_stays_open(project, run):
+    run(Team([{"action": "ask", "question": "Which?", "choices": ["x", "y"]}, {"action": "blocked", "reason": "no"}]))
+    assert resume(project=project.path).status == "waiting"
+    assert answer("x", project=project.path).status == "blocked"
