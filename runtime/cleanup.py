@@ -9,13 +9,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..sandbox import backends
 from ..sandbox.files import locked, remove
 from ..sandbox.snapshots.pool import reclaim
 from ..sandbox.store import EMPTY, Store
 from ..sandbox.trees import Trees
 from . import reuse
 from .errors import MeaError
-from .home import RunFolder
+from .home import RunFolder, home
 from .ledger import erase_logs, read_state
 from .state import OPEN, State
 
@@ -56,6 +57,7 @@ def collect(projects: Sequence[Path], policy: Policy) -> Cleanup:
     for folder in policy.named or [folder for folder in folders if _last_used(folder.ledger) <= cutoff]:
         _take(folder, policy, done)
     if not policy.dry_run:
+        backends.reclaim(home())
         for project in projects:
             _tidy(project, cutoff)
     if policy.max_size is not None and not policy.dry_run:
@@ -137,6 +139,7 @@ def _tidy(project: Path, cutoff: float) -> None:
             for base in project.glob("snapshots/bases/*/"):
                 if not _is_within(base, keep) or _last_used(base / "state") <= cutoff:
                     remove(base)
+            remove(project / "gateway")
             if not roots:
                 remove(project / "stat-cache")
                 remove(project / reuse.FILE)

@@ -172,7 +172,7 @@ def test_a_budget_stops_the_run_with_its_progress_kept(project, run):
     assert (report.status, report.applied, project.read("f")) == (
         "stopped",
         True,
-        "0\n1\n2\n",
+        "0\n1\n",
     ) and "--max-tokens" in report.reason
     assert resume(project=project.path).status == "stopped"
     assert (

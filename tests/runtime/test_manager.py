@@ -128,7 +128,10 @@ def test_a_check_that_proves_nothing_does_not_get_past_the_last_audit(run):
         (DONE | {"requirements": [A]}, "not done"),
         (execute(MAKE_A), "requirements first"),
         (execute(MAKE_A, requirements=[A, B]), "no contract serves b"),
-        (execute(MAKE_A | {"needs": ["make-b"]}, MAKE_B | {"needs": ["make-a"]}, requirements=[A, B]), "make-a"),
+        (
+            execute(MAKE_A | {"needs": ["make-b"]}, MAKE_A | {"id": "make-b", "needs": ["make-a"]}, requirements=[A]),
+            "cycle",
+        ),
         (execute(MAKE_A | {"network": ["example.com"]}, requirements=[A]), "network"),
         (execute(MAKE_A | {"writes": ["../a"]}, requirements=[A]), "writes"),
         (execute(MAKE_A | {"writes": ["**"]}, requirements=[A]), "must stay within"),

@@ -225,10 +225,10 @@ def test_cleaning_one_run_leaves_another_with_the_same_ids_whole(project):
 def test_gc_by_size_takes_the_oldest_applied_runs(project):
     for _ in range(3):
         project.run(contract("c", "head -c 3000000 /dev/urandom > a", "a"))
-    oldest = runs(project.path)[-1].id
+    oldest = [folder.id for folder in runs(project.path)[:0:-1]]
     assert document(project, "gc")["removed"] == []
-    cleaned = document(project, "gc", "--max-size", "10M")
-    assert cleaned["removed"] == [oldest] and cleaned["size"] <= 10 * 2**20
+    cleaned = document(project, "gc", "--max-size", "7M")
+    assert cleaned["removed"] == oldest and cleaned["size"] <= 7 * 2**20
 
 
 def test_logs_can_be_erased_while_the_chain_verifies(project, mea_home):
