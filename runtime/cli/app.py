@@ -59,7 +59,7 @@ def _top(
 
 def _app(arguments: list[str]) -> typer.Typer:
     app = typer.Typer(
-        add_completion=False,
+        add_completion=arguments[0] not in COMMANDS,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
