@@ -26,6 +26,9 @@ def serve(
     mounts: Annotated[list[str] | None, _many("--allow-mount", "PATH", "A host path that runs may mount.")] = None,
     network: Annotated[list[str] | None, _many("--allow-network", "HOST", "A host that runs may reach.")] = None,
     images: Annotated[list[str] | None, _many("--allow-image", "NAME", "An image that contracts may name.")] = None,
+    agents: Annotated[
+        list[str] | None, _many("--allow-agent", "NAME", "An agent that may use this machine's key or login.")
+    ] = None,
     names: Annotated[list[str] | None, _many("--name", "HOST", "A name that clients call the service by.")] = None,
     jobs: flags.Jobs = None,
     sandbox: flags.Sandbox = "auto",
@@ -42,11 +45,13 @@ def serve(
     from ..service.server import chosen_token, opened
     from ..wording import count
 
+    as_options(settings := {"jobs": jobs, "sandbox": sandbox, "image": image, "ray": ray})
     policy = Policy(
         projects=tuple(str(project_root(folder)) for folder in projects or [project]),
-        options=as_options({"jobs": jobs, "sandbox": sandbox, "image": image, "ray": ray}),
+        settings=settings,
         grants=allowed_grants(secrets or [], mounts or [], network or []),
         images=frozenset(images or ()),
+        agents=frozenset(agents or ()),
         shows_all=not projects,
     )
     token = chosen_token()
@@ -54,6 +59,7 @@ def serve(
         # The operator's own token is kept out of the log.
         output.show([["mea is serving at ", (server.address if token else server.link, "strong")]])
         allowed = [*(f"project  {folder}" for folder in policy.projects), *policy.grants.lines()]
+        allowed += [*(f"agent    {name}" for name in agents or ()), *(f"image    {name}" for name in images or ())]
         output.tell([["Submitted runs may use:"], *([f"  {line}"] for line in allowed)])
         with contextlib.suppress(KeyboardInterrupt):
             server.listen()

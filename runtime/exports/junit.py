@@ -4,7 +4,7 @@ import re
 from xml.etree import ElementTree
 
 from ..cli.output import inert
-from ..report import ContractReport, Report
+from ..reportmodels import ContractReport, Report
 
 _OUTCOMES = {"verified": None, "failed": "failure", "inconclusive": "error", "stale": "error"}
 _NOT_XML = re.compile("[\ufffe\uffff]")

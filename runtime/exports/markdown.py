@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from ..cli.output import duration, inert
-from ..report import ContractReport, Report
+from ..reportmodels import ContractReport, Report
 from ..wording import count, some
 
 _ROOM = 60_000
@@ -28,9 +28,8 @@ def _blocks(report: Report) -> Iterator[str]:
     took = f" in {duration(report.finished - report.started)}" if report.finished else ""
     applied = "applied" if report.applied else "not applied"
     yield f"Run `{report.run_id}`{took}, {applied}." + (f" {_code(report.reason)}" if report.reason else "")
-    if requirements := getattr(report, "requirements", None):
-        rows = [[_code(one.text), one.status, _code(some(one.contracts))] for one in requirements]
-        yield from _table(["Requirement", "Status", "Contracts"], rows)
+    rows = [[_code(one.text), one.status, _code(some(one.contracts))] for one in report.requirements]
+    yield from _table(["Requirement", "Status", "Contracts"], rows)
     rows = [[_code(one.id), one.status, _code(one.reason or some(one.changed, 3))] for one in (*faults, *verified)]
     yield from _table(["Contract", "Status", "Reason, or what changed"], rows)
     yield from map(_fault, [contract for contract in faults if contract.output][:_FAULTS])

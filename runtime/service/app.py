@@ -1,5 +1,6 @@
 """The web application: the API, the dashboard's files, health and metrics, all behind the guard."""
 
+import sqlite3
 from collections import Counter
 from importlib.metadata import version
 from pathlib import Path
@@ -37,7 +38,7 @@ def application(desk: Desk, door: Door) -> Guard:
     app.get("/healthz")(health)
     app.get("/", include_in_schema=False)(lambda: FileResponse(STATIC / "index.html"))
     app.mount("/static", StaticFiles(directory=STATIC))
-    for kind in (MeaError, StoreError, HTTPException, RequestValidationError):
+    for kind in (MeaError, StoreError, OSError, sqlite3.Error, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _problem)
     return Guard(app, door)
 
@@ -73,5 +74,7 @@ async def _problem(_request: Request, error: Exception) -> Response:
         response = document({"error": error.detail}, error.status_code)
         response.headers.update(error.headers or {})
         return response
+    if isinstance(error, OSError | sqlite3.Error):
+        return document({"error": f"The service can't use its files: {error}."}, 503)
     damaged = isinstance(error, DamagedLedgerError | StoreError)
     return document({"error": str(error)}, 409 if damaged else getattr(error, "status", 422))

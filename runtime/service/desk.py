@@ -14,8 +14,10 @@ from typing import Any
 from pydantic import BaseModel
 
 from .. import inbox
+from ..api import as_options
 from ..batchfile import BadLine, BatchJob, read_jobs
-from ..control import deliver, reply
+from ..cli import tasking
+from ..control import amendment, deliver, reply
 from ..errors import MeaError
 from ..home import RunFolder, make_project_state
 from ..plan import Plan
@@ -69,7 +71,7 @@ class Desk:
             idle = status != "running"
             offered |= {
                 "answer": bool(state.open_questions()),
-                "amend": bool(state.opened.plan.get("task")),
+                "amend": bool(state.task),
                 "resume": status in ("interrupted", "blocked", "stopped")
                 or (status == "cancelled" and not state.undone and bool(state.with_status(*OPEN))),
                 "retry": idle and bool(run["failed"]),
@@ -123,14 +125,19 @@ class Desk:
         root = self.policy.project(job.project)
         plan = self._plan(job, root)
         self.policy.admit(plan, root)
-        most = self.policy.options.jobs
-        options = {"jobs": min(settings.jobs or most, most), "apply": settings.apply, "atomic": settings.atomic}
+        most = as_options(self.policy.settings, plan).jobs
+        jobs = min(filter(None, (settings.jobs, most)), default=None)
+        options = {"jobs": jobs, "apply": settings.apply, "atomic": settings.atomic}
         stored = plan.model_dump(mode="json", exclude_defaults=True)
         title = title_of(stored, [contract.id for contract in plan.contracts])
         order = Order(RunFolder.create(make_project_state(root)), title)
         return order, {"plan": stored, "options": options, "limit": settings.limit}
 
     def _plan(self, job: BatchJob, root: Path) -> Plan:
+        if job.task is not None and os.path.isfile(config := self.policy.path(tasking.CONFIG, root)):
+            task = job.task if isinstance(job.task, dict) else {"text": job.task}
+            given = {"task": {"max_rounds": job.max_rounds, **task}, "agents": {"agent": job.agent, "model": job.model}}
+            return tasking.assemble(os.fspath(config), given, lambda _plan: None)
         if isinstance(job.plan, str):
             if not os.path.isfile(path := self.policy.path(job.plan, root)):
                 raise MeaError(f"There is no plan file {job.plan} in {root}.")
@@ -165,9 +172,7 @@ class Desk:
         return self._tell(folder, reply(self._admitted(folder), asked.question, asked.text))
 
     def amend(self, folder: RunFolder, text: str) -> Run:
-        if not self._admitted(folder).opened.plan.get("task"):
-            raise MeaError(f"Run {folder.id} follows a written plan, and only a task can be amended.")
-        return self._tell(folder, inbox.Amend(text=text))
+        return self._tell(folder, amendment(self._admitted(folder), text))
 
     def _tell(self, folder: RunFolder, message: inbox.Message) -> Run:
         if not deliver(folder, message):

@@ -3,12 +3,14 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from ..agentaccess import resolve
 from ..errors import MeaError
-from ..events import Options
 from ..grants import Grants, is_accepted, is_below
 from ..home import home, project_root
 from ..plan import Plan
+from ..roles.settings import in_use
 from .errors import ForbiddenError
 
 TOKEN_VARIABLE = "MEA_TOKEN"
@@ -18,10 +20,12 @@ TOKEN_VARIABLE = "MEA_TOKEN"
 class Policy:
     projects: tuple[str, ...]
     """Folders, with links resolved. A relative path in a request starts from the first."""
-    options: Options
-    """Where runs are placed, and the most jobs that one may have."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The operator's flags for every run. `jobs` is the most that one may have."""
     grants: Grants = field(default_factory=Grants)
     images: frozenset[str] = frozenset()
+    agents: frozenset[str] = frozenset()
+    """Those that may use the key or login that they find on this machine."""
     shows_all: bool = False
     """Runs of other projects can be looked at, though not acted on."""
     personal: bool = False
@@ -62,8 +66,25 @@ class Policy:
                 else "The operator allows them with `--allow-secret`, `--allow-mount` and `--allow-network`."
             )
             raise ForbiddenError(f"The plan asks for more than this service allows:{listed}\n{remedy}")
-        images = {contract.image for contract in plan.contracts if contract.image} - {self.options.image}
-        if not self.personal and (refused := sorted(images - self.images)):
+        if not self.personal:
+            self._admit_images(plan)
+            self._admit_agents(plan)
+
+    def _admit_agents(self, plan: Plan) -> None:
+        """An agent's usual key is no grant: on the command line it is the user's own. Here it is the operator's."""
+        for settings in in_use(plan):
+            if settings.key_env or settings.agent in self.agents:
+                continue
+            access = resolve(settings)
+            if access and access.key and (access.source, access.upstream) not in self.grants.secrets:
+                raise ForbiddenError(
+                    f"The agent {settings.agent} would use the service's own key. "
+                    f"The operator allows that with `--allow-agent {settings.agent}`."
+                )
+
+    def _admit_images(self, plan: Plan) -> None:
+        images = {contract.image for contract in plan.demands if contract.image} - {self.settings.get("image")}
+        if refused := sorted(images - self.images):
             raise ForbiddenError(f"The plan uses the image {refused[0]}. The operator allows it with `--allow-image`.")
 
 

@@ -165,9 +165,17 @@ def _spans(state: State, live: bool) -> Iterator[Span]:
         for attempt in record.attempts:
             is_open = live and attempt is record.attempts[-1] and record.status in ("running", "observed")
             yield from _attempt_spans(state, record, attempt, position, is_open)
+    for decided in state.task.rounds if state.task else ():
+        if ran := decided.execution:
+            label = f"round {decided.round}: {decided.action}"
+            yield _span_of("manage", ran.started, ran.finished, decided.action == "rejected", ran.node, None, label)
+    seen: set[float] = set()
     for runs in state.evidence.values():
         for evidence in runs:
-            if evidence.stage != "audit":
+            # Evidence that was carried over to a later tree is of a command that ran only once.
+            is_new = evidence.execution.started not in seen
+            seen.add(evidence.execution.started)
+            if is_new and evidence.stage != "audit":
                 kind = "gate" if evidence.stage in ("gate", "apply") else "merge"
                 yield _checked(evidence, kind, None, f"{evidence.stage}: {evidence.command[:200]}")
 

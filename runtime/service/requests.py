@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from ..api import MAX_JOBS
 from ..batchfile import MAX_ID
 
 MAX_BATCH = 1000
@@ -17,7 +18,9 @@ class _Request(BaseModel):
 
 
 class Settings(_Request):
-    jobs: int | None = Field(default=None, ge=1, description="Contracts at once. The service's own limit caps it.")
+    jobs: int | None = Field(
+        default=None, ge=1, le=MAX_JOBS, description="Contracts at once. The service's own limit caps it."
+    )
     apply: bool = True
     atomic: bool = False
     limit: int | None = Field(default=None, ge=1, le=10**9, description="Only the first items of each `each`.")
@@ -44,7 +47,16 @@ class BatchSubmission(_Request):
     settings: Settings = Settings()
 
 
-class Resume(_Request):
+class Budget(_Request):
+    max_rounds: int | None = Field(default=None, ge=1, le=10**9)
+    max_tokens: int | None = Field(default=None, ge=1, le=10**15)
+    max_cost: float | None = Field(default=None, gt=0, le=10**9)
+    max_seconds: float | None = Field(default=None, gt=0, le=10**9)
+
+
+class Resume(Budget):
+    """A `max_` key gives the run a new budget."""
+
     failed: bool = Field(default=False, description="Give what did not land another turn.")
     repeat: list[_Name] = Field(default=[], max_length=1000, description="Run these again, whatever they did outside.")
 

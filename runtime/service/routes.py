@@ -10,7 +10,8 @@ from ...adapters.registry import OWN
 from ..events import RunStatus
 from ..home import RunFolder
 from ..livelogs import read_live
-from ..report import Report, load_report
+from ..report import load_report
+from ..reportmodels import Report
 from ..resumption import Resumption
 from . import requests, shapes
 from .desk import Desk
@@ -181,7 +182,8 @@ def cancel(desk: TheDesk, folder: Folder) -> Response:
 @router.post("/runs/{run_id}/resume", status_code=202, response_model=shapes.Run)
 def resume(desk: TheDesk, folder: Folder, asked: requests.Resume | None = None) -> Response:
     asked = asked or requests.Resume()
-    return document(desk.go_on(folder, Resumption(failed=asked.failed, repeat=tuple(asked.repeat))), 202)
+    budget = asked.model_dump(include=set(requests.Budget.model_fields), exclude_none=True)
+    return document(desk.go_on(folder, Resumption(failed=asked.failed, repeat=tuple(asked.repeat), budget=budget)), 202)
 
 
 @router.post("/runs/{run_id}/apply", status_code=202, response_model=shapes.Run)

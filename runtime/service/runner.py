@@ -12,8 +12,7 @@ import sys
 import tempfile
 from collections.abc import Mapping
 
-from msgspec.structs import replace
-
+from ..api import as_options
 from ..errors import MeaError
 from ..ledger import read_state
 from ..planfile import parse_plan
@@ -68,7 +67,7 @@ async def _carry_out(order: Order, work: dict, policy: Policy) -> None:
     if not folder.ledger.exists() and "plan" in work:
         plan = parse_plan(work["plan"], "the plan")
         policy.admit(plan, root)
-        await Session(root, replace(policy.options, **work["options"])).start(plan, work["limit"], folder)
+        await Session(root, as_options(policy.settings | work["options"], plan)).start(plan, work["limit"], folder)
         return
     state = read_state(folder.ledger)
     begun = state.session > order.session or "plan" in work

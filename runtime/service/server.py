@@ -18,7 +18,6 @@ from urllib.parse import quote
 
 import uvicorn
 
-from ..api import as_options
 from ..errors import MeaError
 from ..home import home
 from .app import application
@@ -104,7 +103,7 @@ def _queue_file() -> Iterator[Path]:
 
 @contextlib.contextmanager
 def in_background(root: Path) -> Iterator[str]:
-    policy = Policy((os.path.realpath(root),), as_options({}), personal=True)
+    policy = Policy((os.path.realpath(root),), personal=True)
     with opened(policy, "127.0.0.1", 0, at_once=4) as server:
         thread = threading.Thread(target=server.listen, name="mea-dashboard", daemon=True)
         thread.start()

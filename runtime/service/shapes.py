@@ -65,7 +65,7 @@ class Row(TypedDict):
 class Span(TypedDict):
     """A stretch of the timeline. `contract` is a position in the run's list, and `end` is null while it lasts."""
 
-    kind: Literal["execute", "audit", "merge", "gate"]
+    kind: Literal["manage", "execute", "audit", "merge", "gate"]
     start: float
     end: float | None
     failed: bool

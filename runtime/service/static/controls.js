@@ -8,6 +8,14 @@ const amendment = () => field("What should be different?", h("textarea", { name:
 const branch = () =>
   field("Or write it to a new git branch", h("input.mono", { name: "branch", placeholder: "mea/result" }));
 
+const BUDGETS = { max_rounds: "Rounds", max_tokens: "Tokens", max_cost: "Dollars", max_seconds: "Seconds" };
+
+function budget({ overview }) {
+  const input = ([name, label]) =>
+    field(label, h("input", { name, type: "number", step: "any", min: 0, placeholder: "As before" }));
+  return overview.run.status === "stopped" && [h("h3", "A new budget"), h(".pair", Object.entries(BUDGETS).map(input))];
+}
+
 const ACTIONS = {
   amend: { label: "Amend", says: "The Manager plans again with this.", more: amendment },
   cancel: { label: "Cancel run", says: "Its sandboxes are stopped. Verified work is kept, and it can be resumed." },
@@ -18,7 +26,7 @@ const ACTIONS = {
     path: "resume",
     body: { failed: true },
   },
-  resume: { label: "Resume", says: "It goes on where it stopped.", primary: true },
+  resume: { label: "Resume", says: "It goes on where it stopped.", more: budget, primary: true },
   apply: { label: "Apply", says: "The verified work is written to the project's folder.", more: branch, primary: true },
 };
 
@@ -31,7 +39,7 @@ export function controls(run, actions) {
       });
       run.refresh();
     };
-    const onclick = () => ask(label, [h("p.faint", says), more?.()], label, send);
+    const onclick = () => ask(label, [h("p.faint", says), more?.(run)], label, send);
     return h(primary ? "button.primary" : "button", { onclick }, label);
   };
   return h(

@@ -57,7 +57,7 @@ export function figures(signal) {
 }
 
 export function spending(cost) {
-  const roles = Object.entries(cost ?? {}).filter(([, one]) => one.calls || one.seconds);
+  const roles = Object.entries(cost).filter(([, one]) => one.calls || one.seconds);
   if (!roles.length)
     return card("Cost", null, h("p.faint.inset", "No agent was used, so nothing was spent on models."));
   const tokens = (one) => `${compact(one.input_tokens)} / ${compact(one.output_tokens)}`;
@@ -90,9 +90,9 @@ function requirement(run, one) {
   );
 }
 
-export function requirements(run, task, reply, required, facts, artifacts) {
+export function requirements(run, task, amendments, reply, required, facts, artifacts) {
   const claims = (title, found) =>
-    Boolean(found?.length) &&
+    found.length > 0 &&
     card(
       title,
       null,
@@ -102,9 +102,18 @@ export function requirements(run, task, reply, required, facts, artifacts) {
       ),
     );
   return [
-    task && card("Task", null, h("p.prose.inset", task)),
+    task &&
+      card(
+        "Task",
+        null,
+        h(
+          ".stack.tight.inset",
+          h("p.prose", task),
+          amendments.map((text) => [h("h3", "Amended"), h("p.prose", text)]),
+        ),
+      ),
     reply && card("Reply", null, h("p.prose.inset", reply)),
-    Boolean(required?.length) &&
+    required.length > 0 &&
       card(
         "Requirements",
         null,

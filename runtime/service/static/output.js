@@ -33,12 +33,12 @@ function step(line) {
   } catch {
     event = { kind: "notice", text: line };
   }
-  const label = [event.kind?.replace("_", " "), event.tool].filter(Boolean).join(" · ");
+  const label = [event.kind.replace("_", " "), event.tool].filter(Boolean).join(" · ");
   const tone = event.failed || event.kind === "error" ? "bad" : event.kind === "message" ? "busy" : "idle";
   return h(
     `li.${tone}`,
     h("small", label),
-    event.kind?.startsWith("tool") ? terminal(event.text ?? "") : h("p.prose", event.text),
+    event.kind.startsWith("tool") ? terminal(event.text ?? "") : h("p.prose", event.text),
   );
 }
 
@@ -64,6 +64,10 @@ export function liveOutput(run, position) {
   return node;
 }
 
+function ruling({ verdict, criterion, evidence }) {
+  return h(".ruling", badge(verdict), h(".wraps", criterion, h("p.faint", evidence)));
+}
+
 export function evidenceView(run, evidence) {
   const facts = [evidence.stage, ending(evidence), duration(evidence.finished - evidence.started)];
   const summary = [
@@ -72,5 +76,7 @@ export function evidenceView(run, evidence) {
     h("small.wide", facts.filter(Boolean).join(" · ")),
   ];
   const bound = h("small", `On tree ${evidence.tree.slice(0, 10)}`, evidence.detail && ` · ${evidence.detail}`);
-  return fold(summary, evidence.verdict !== "pass", () => h(".stack.tight.inset", outputOf(run, evidence), bound));
+  return fold(summary, evidence.verdict !== "pass", () =>
+    h(".stack.tight.inset", evidence.rulings?.map(ruling), outputOf(run, evidence), bound),
+  );
 }

@@ -4,10 +4,10 @@ import { fill, h, svg } from "./dom.js";
 import { number } from "./format.js";
 
 const TONES = {
-  good: ["verified", "completed", "pass", "met", "landed"],
-  bad: ["failed", "fail", "unmet"],
+  good: ["verified", "completed", "pass"],
+  bad: ["failed", "fail"],
   busy: ["running", "observed"],
-  warn: ["waiting", "blocked", "stopped", "interrupted", "inconclusive", "stale"],
+  warn: ["waiting", "blocked", "stopped", "interrupted", "inconclusive", "stale", "untrusted", "unknown"],
 };
 const ICONS = {
   good: "m4 8.5 2.7 2.7L12 5.2",

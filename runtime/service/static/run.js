@@ -66,7 +66,7 @@ function tabFor(name, run) {
   const parts = [
     part(
       (...found) => requirements(run, ...found),
-      ({ report: r }) => [r.task, r.reply, r.requirements, r.facts, r.artifacts],
+      ({ report: r }) => [r.task, r.amendments, r.reply, r.requirements, r.facts, r.artifacts],
     ),
     part(
       (...found) => runChecks(run, ...found),

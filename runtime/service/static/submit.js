@@ -28,6 +28,7 @@ function fields(kind, agents) {
         h(
           "select",
           { name: "agent" },
+          h("option", { value: "" }, "As in mea.toml"),
           agents.map((agent) => h("option", agent)),
         ),
       ),

@@ -7,7 +7,7 @@ import { duration, lastPart } from "./format.js";
 import { card, iconButton } from "./parts.js";
 
 const [LEFT, RIGHT, AXIS, LANE, MOST_HEIGHT] = [72, 14, 22, 28, 340];
-const COLOURS = { execute: "accent", audit: "audit", merge: "merge", gate: "merge" };
+const COLOURS = { manage: "faint", execute: "accent", audit: "audit", merge: "merge", gate: "merge" };
 
 // Puts each job, a list of spans, in the first lane that is free when it starts.
 function pack(jobs) {
@@ -22,11 +22,11 @@ function pack(jobs) {
 }
 
 function lanesOf(spans) {
-  const [attempts, merge, gate] = [[], [], []];
+  const [attempts, others] = [[], { manage: [], merge: [], gate: [] }];
   for (const span of spans) {
     if (span.kind === "audit") attempts.at(-1).push(span);
     else if (span.kind === "execute") attempts.push([span]);
-    else (span.kind === "merge" ? merge : gate).push(span);
+    else others[span.kind].push(span);
   }
   const workers = pack(attempts).map((found, at) => ({ name: `Worker ${at + 1}`, spans: found }));
   // Checks that ran together share a lane, so failures are painted last.
@@ -34,7 +34,13 @@ function lanesOf(spans) {
     name,
     spans: found.sort((one, other) => one.failed - other.failed || one.start - other.start),
   });
-  return [...workers, lane("Merge", merge), ...(gate.length ? [lane("Final gate", gate)] : [])];
+  const ifUsed = (name, found) => (found.length ? [lane(name, found)] : []);
+  return [
+    ...ifUsed("Manager", others.manage),
+    ...workers,
+    lane("Merge", others.merge),
+    ...ifUsed("Final gate", others.gate),
+  ];
 }
 
 export function timeline(run) {

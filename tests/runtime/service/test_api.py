@@ -54,7 +54,7 @@ def test_a_run_from_submission_to_undo(service, project):
     assert "no contract 'other'" in service.get(f"runs/{run}/contract", 404, contract="other")["error"]
 
     assert "nothing to undo" in service.post(f"runs/{run}/undo", status=422)["error"]
-    assert "only a task" in service.post(f"runs/{run}/amend", {"text": "more"}, 422)["error"]
+    assert "no task to amend" in service.post(f"runs/{run}/amend", {"text": "more"}, 422)["error"]
     assert service.post(f"runs/{run}/apply")["status"] == "running"
     assert service.finish(run)["applied"] and project.read("a") == "new\n"
     service.post(f"runs/{run}/undo")

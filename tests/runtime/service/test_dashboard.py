@@ -1,14 +1,17 @@
 """The dashboard and the shared page, in Chromium."""
 
+import json
 import os
 import re
 
 import pytest
 from playwright.sync_api import expect
 
-from commandline import mea
+from commandline import Terminal, mea, plan_file
 from projects import Signal, contract
+from scripted import KEY, KEY_ENV, Model
 from serving import TOKEN, Service, chromium
+from tasks import DONE, Team, agents, execute, order, requirement
 
 MARKUP = "</script><img src=x onerror=alert(1)>"
 ESCAPE, SHOWN_ESCAPE = "\x1b[31m", "\\x1b[31m"
@@ -118,6 +121,49 @@ def test_sign_in_and_answer_a_question_on_a_narrow_screen(page, project):
         expect(page.get_by_role("alert")).to_contain_text("There is no run")
 
 
+def test_a_task_is_started_answered_given_more_rounds_and_amended(page, project):
+    def make(name):
+        work = order(f"make-{name}", f"echo 1 > {name}", name, f"test -s {name}", name)
+        return execute(work, requirements=[requirement(name, f"$ test -s {name}")])
+
+    with Model(Team([{"action": "ask", "question": "Which file?"}, make("a"), DONE, make("b"), DONE])) as model:
+        table = agents(model)
+        lines = "".join(f"{key} = {json.dumps(value)}\n" for key, value in table.items())
+        project.write({"mea.toml": f"guards = ['true guard']\n[task]\nmax_rounds = 2\n[agents]\n{lines}"})
+        url = table["base_url"]
+        flags = ["--allow-secret", f"{KEY_ENV}={url}", "--allow-network", url.split("/")[2]]
+        with Service(project, *flags, **{KEY_ENV: KEY}) as service:
+            page.goto(service.link)
+            button(page, "New run").click()
+            button(page, "Task").click()
+            page.get_by_label("What should be done?").fill("Make a file.")
+            button(page, "Start").click()
+            page.get_by_label("Your answer").fill("a")
+            page.keyboard.press("Enter")
+            expect(status(page)).to_have_text("stopped")
+            button(page, "Resume").click()
+            page.get_by_label("Rounds").fill("9")
+            page.keyboard.press("Enter")
+            expect(status(page)).to_have_text("completed")
+            expect(page.get_by_role("row", name="manager")).to_be_visible()
+
+            button(page, "Amend").click()
+            page.get_by_label("What should be different?").fill("Make b too.")
+            button(page.get_by_role("dialog"), "Amend").click()
+            page.get_by_role("link", name="Evidence").click()
+            expect(page.locator("summary", has_text="$ test -s b")).to_contain_text("completed")
+            expect(status(page)).to_have_text("completed")
+            expect(page.get_by_text("true guard")).to_be_visible()
+            page.locator("summary", has_text="$ test -s b").click()
+            page.locator("a.chip", has_text="make-b").click()
+            expect(page.get_by_role("dialog").get_by_label("Trajectory").first).to_contain_text("echo 1 > b")
+
+            (run,) = service.get("runs")["runs"]
+            report = service.get(f"runs/{run['run_id']}")
+            assert service.get(f"runs/{run['run_id']}/overview")["report"].items() <= report.items()
+    assert sorted(os.listdir(project)) == ["a", "b", "mea.toml"]
+
+
 def shows_only_text(page, url):
     page.goto(url)
     page.locator(".contract-row").first.click()
@@ -161,3 +207,18 @@ def test_a_long_list_holds_only_the_rows_in_sight(page, project, tmp_path):
         expect(page.locator(".contract-row")).to_have_count(10)
         page.get_by_role("link", name="Graph").click()
         expect(page.locator(".node")).to_have_count(2)
+
+
+def test_mea_run_with_a_dashboard_leads_to_its_run(page, project, tmp_path, monkeypatch):
+    monkeypatch.setenv("BROWSER", "true")
+    gate = Signal(tmp_path / "gate")
+    plan = plan_file(project, contract("slow", gate.wait, mounts=gate.mounts))
+    with Terminal(project, "run", plan, "--dashboard", "--accept-grants") as terminal:
+        terminal.until("&follow")
+        page.goto(re.search(rb"http://\S+&follow", terminal.seen)[0].decode())
+        expect(status(page)).to_have_text("running")
+        gate.give()
+        terminal.until("press Enter")
+        expect(status(page)).to_have_text("completed")
+        terminal.type(b"\n")
+        assert terminal.finish() == 0

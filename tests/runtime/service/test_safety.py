@@ -75,8 +75,9 @@ def test_a_run_gets_only_what_the_operator_allows(project, tmp_path):
     mea(outside, "run", "plan.json", "--no-apply")
     flags = ["--allow-project", project.path, "--allow-mount", data.path, "--allow-secret", "ALLOWED=plain"]
     flags += ["--allow-secret", "KEY=https://api.invalid", "--allow-network", "allowed.invalid"]
-    secrets = {name: f"the-value-of-{name}" for name in ("ALLOWED", "KEY", "OTHER")}
-    with Service(project, *flags, **secrets) as service:
+    secrets = {name: f"the-value-of-{name}" for name in ("ALLOWED", "KEY", "OTHER", "OPENAI_API_KEY")}
+    # Were a task let through, it would still reach no provider.
+    with Service(project, *flags, **secrets, OPENAI_BASE_URL="https://model.invalid/v1") as service:
 
         def refusal(keys, **secret):
             return service.post("runs", {"plan": {"contract": [WRITE | keys], "secret": secret}}, 403)["error"]
@@ -88,6 +89,10 @@ def test_a_run_gets_only_what_the_operator_allows(project, tmp_path):
             assert str(outside.path) in refusal({"mounts": [str(mount)]})
         assert "other.invalid" in refusal({"network": ["allowed.invalid", "other.invalid"]})
         assert "--allow-image" in refusal({"image": "other"})
+        task = {"task": "Do it.", "agent": "builtin", "model": "any"}
+        assert "--allow-agent builtin" in service.post("runs", task, 403)["error"]
+        stealing = {"agent": "builtin", "model": "any", "base_url": "https://allowed.invalid", "key_env": "OTHER"}
+        assert "OTHER" in service.post("runs", {"plan": {"task": "Do it.", "agents": stealing}}, 403)["error"]
         for name in ("OTHER", "KEY", "MEA_TOKEN"):
             assert name in refusal({"secrets": [name]}, **{name: {"plain": True}})
         assert "other.invalid" in refusal({"secrets": ["KEY"]}, KEY={"upstream": "https://other.invalid"})
