@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from . import probes_canaries, probes_limits, probes_streams
+from . import probes_canaries, probes_leftovers, probes_limits, probes_streams
 from .protocol import OUTPUT_LIMIT, Bind, Launch, Outcome, Overlay, SandboxError, Stop
 from .rig import BROKEN, PROBES, STORAGE, UNSAFE, Finding, Opener, Probe, ProbeError, Rig, examine, expect, probe
 
@@ -26,6 +26,7 @@ __all__ = [
     "expect",
     "probe",
     "probes_canaries",
+    "probes_leftovers",
     "probes_limits",
     "probes_streams",
     "processes_with",

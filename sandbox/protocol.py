@@ -82,6 +82,8 @@ class Launch:
     """Called with each piece of what goes into `Outcome.output`, as it comes."""
     terminal: bool = False
     """Connect the command to this process's own standard streams, through a new terminal if they are one."""
+    alone: bool = False
+    """No part of its sandbox may have served another launch, or serve one later."""
 
 
 Ending = Literal["exited", "timeout", "cancelled", "memory", "processes", "disk", "output"]

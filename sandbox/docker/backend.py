@@ -1,10 +1,11 @@
-"""The Docker back end: a new container for each launch, so that nothing can carry from one to the next."""
+"""The Docker back end: each launch gets a new container, or one that is shown to be as good as new."""
 
 import contextlib
 import hashlib
 import itertools
 import os
 import threading
+from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
@@ -24,6 +25,8 @@ from .hands import HANDS
 from .mounts import Shown, checked, for_docker, over
 from .owner import Owner, reclaim, sweep
 from .script import Script
+from .shelf import Shelf, is_plain, kind
+from .warm import Warm
 
 if TYPE_CHECKING:
     from .host import Host
@@ -31,6 +34,10 @@ if TYPE_CHECKING:
 BASE_IMAGE = "mea-base"
 PUBLIC_IMAGE = "python:3.13"
 """With no image named and the host's toolchain out of the daemon's reach, the first if it is built, else the second."""
+
+_INIT_PATH = "/mea/init"
+_LONGEST_SCRIPT = 100_000
+"""A warm container gets it in one variable, which holds 128 KB."""
 
 Image = dict[str, Any]
 
@@ -65,6 +72,8 @@ class Docker:
         self._doubtful: set[str] = set()
         self._closing = Stop()
         self._janitor = ThreadPoolExecutor(2, "mea-docker")
+        self._shelf = Shelf(self._discard)
+        self._reusing = self.daemon.can_reuse
         reclaim(state, where)
         self._owner = Owner(Path(os.path.realpath(state)), where)
 
@@ -160,10 +169,76 @@ class Docker:
         # Until it is known what became of a container, another might do the same work twice.
         for doubtful in list(self._doubtful):
             self._remove(doubtful)
+        reusable = self._reusing and self.sees_files and is_plain(launch) and len(script.bare) < _LONGEST_SCRIPT
+        outcome = self._run_warm(launch, image, shown, script, stops) if reusable else None
+        return outcome or self._run_alone(launch, image, shown, script, stops)
+
+    def _run_warm(
+        self, launch: Launch, image: Image, shown: list[Shown], script: Script, stops: list[Stop]
+    ) -> Outcome | None:
+        """None if no such container can be had, in which case nothing was run."""
+        wanted, most = kind(launch, image["Id"], shown), launch.limits.disk or 0
+        if not (warm := self._take(wanted) or self._start(launch, image, shown)):
+            return None
+        with self._removed_on_fault(warm.name, warm=warm), engine.translated("run a container"):
+            disk, gauge = DiskWatch(launch.mounts, most), Gauge(self._api, warm.name, launch.limits, self.daemon)
+            outcome = warm.run(launch, script.bare, gauge, disk, stops)
+            if outcome.ending == "exited" and disk.exceeded(final=True):
+                outcome = replace(outcome, ending="disk", exit_code=None, limit=most)
+        if warm.clean and outcome.ending == "exited":
+            self._shelf.put(wanted, warm)
+        else:
+            self._discard(warm)
+        return outcome
+
+    def _take(self, wanted: Hashable) -> Warm | None:
+        while warm := self._shelf.take(wanted):
+            with self._removed_on_fault(warm.name, warm=warm), engine.translated("run a container"):
+                if warm.is_ready():
+                    return warm
+            self._discard(warm)
+        return None
+
+    def _start(self, launch: Launch, image: Image, shown: list[Shown]) -> Warm | None:
+        if not self._hands:
+            return None
+        name, binds = self._new_name(), [mount.target for mount in shown if isinstance(mount, Bind) and mount.writable]
+        mounts = [for_docker(mount) for mount in (*shown, Bind(self._kit[HANDS_PATH], _INIT_PATH))]
+        config = self.daemon.request(launch, image, mounts, None)
+        config["Entrypoint"], config["HostConfig"]["Init"] = [_INIT_PATH], False
+        try:
+            with self._removed_on_fault(name), engine.translated("run a container"):
+                return Warm(self._api, self._create(config, name), self._hands, binds)
+        except engine.StalledError:
+            raise
+        except (SandboxError, EOFError):  # The state folder may be mounted `noexec`, for one.
+            self._reusing = False
+            return None
+
+    def _discard(self, warm: Warm) -> None:
+        warm.close()
+        self._janitor.submit(self._remove, warm.name)
+
+    @contextlib.contextmanager
+    def _removed_on_fault(self, name: str, ferry: Ferry | None = None, warm: Warm | None = None) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._doubtful.add(name)
+            if warm:
+                warm.close()
+            if not isinstance(error, engine.StalledError):
+                with contextlib.suppress(SandboxError):  # The caller's clean-up must not race with a live container.
+                    self._remove(name, ferry)
+            raise
+
+    def _run_alone(
+        self, launch: Launch, image: Image, shown: list[Shown], script: Script, stops: list[Stop]
+    ) -> Outcome:
         name, tty = self._new_name(), launch.terminal and os.isatty(0) and os.isatty(1)
         ferry = None if self.sees_files else Ferry(self._api, f"{name}-files", self._owner.labels, self._owner.folder)
         gauge, most = Gauge(self._api, name, launch.limits, self.daemon), launch.limits.disk or 0
-        try:
+        with self._removed_on_fault(name, ferry):
             disk = DiskWatch(launch.mounts, most)
             with engine.translated("run a container"):
                 mounts = ferry.load(shown, image["Id"], self.daemon.user) if ferry else list(map(for_docker, shown))
@@ -174,12 +249,6 @@ class Docker:
             returned = not ferry or outcome.ending not in ("exited", "timeout") or ferry.unload(most)
             if not returned or (outcome.ending == "exited" and disk.exceeded(final=True)):
                 outcome = replace(outcome, ending="disk", exit_code=None, limit=most)
-        except BaseException as error:
-            self._doubtful.add(name)
-            if not isinstance(error, engine.StalledError):
-                with contextlib.suppress(SandboxError):  # The caller's clean-up must not race with a live container.
-                    self._remove(name, ferry)
-            raise
         self._janitor.submit(self._remove, name, ferry)
         return outcome
 
@@ -204,6 +273,7 @@ class Docker:
                 return
             self._closing.set()
             self._idle.wait_for(lambda: not self._running)
+        self._shelf.trim(0)
         self._janitor.shutdown(cancel_futures=True)
         tidy = False
         if not self._doubtful:

@@ -43,6 +43,17 @@ class Daemon:
     def is_this_machine(self) -> bool:
         return (self.info["Name"], self.info["KernelVersion"]) == (os.uname().nodename, os.uname().release)
 
+    @property
+    def can_reuse(self) -> bool:
+        """Whether it is known what a command can leave in a container. Docker's own filter keeps it from keyrings."""
+        filters = {"name=seccomp,profile=default", "name=seccomp,profile=builtin"}
+        filtered = not filters.isdisjoint(self.info.get("SecurityOptions") or ())
+        return filtered and self.is_runc and self.cgroups and self.is_this_machine
+
+    @property
+    def is_runc(self) -> bool:
+        return (self.runtime or self.info["DefaultRuntime"]) == "runc"
+
     def etc(self) -> dict[str, str]:
         uid, gid = self.user
         name = "user" if uid else "root"
@@ -92,7 +103,7 @@ class Daemon:
             "Env": [] if launch.gpus else ["NVIDIA_VISIBLE_DEVICES=void"],
             "Healthcheck": {"Test": ["NONE"]},
             # This halves the time to start. runc brings the loopback up itself; other runtimes leave that to Docker.
-            "NetworkDisabled": (self.runtime or self.info["DefaultRuntime"]) == "runc",
+            "NetworkDisabled": self.is_runc,
             "Tty": terminal_script is not None,
             **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr"), True),
             "HostConfig": host,

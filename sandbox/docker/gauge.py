@@ -16,6 +16,14 @@ from .script import HELPERS
 from .stream import Stream
 
 
+def _cpu(counters: Mapping[str, int]) -> float:
+    return counters.get("cpu.stat usage_usec", 0) / 1e6 or counters.get("cpuacct.usage", 0) / 1e9
+
+
+def peak(counters: Mapping[str, int]) -> int:
+    return counters.get("memory.peak") or counters.get("memory.max_usage_in_bytes", 0)
+
+
 class Gauge:
     def __init__(self, api: APIClient, container: str, limits: Limits, daemon: Daemon) -> None:
         self.cpu_seconds: float | None = None
@@ -25,6 +33,11 @@ class Gauge:
         """Bytes on this machine's disk of files that are deleted but open."""
         self._api, self._container, self._limits, self._daemon = api, container, limits, daemon
         self._volumes: _Volumes | None = None
+        self._earlier = 0.0
+
+    def discount(self, counters: Mapping[str, int]) -> None:
+        """Leave out the time that the container had used before this launch."""
+        self._earlier = _cpu(counters)
 
     def watch_volumes(self, targets: Sequence[str], size: int) -> None:
         """For writable mounts on the daemon's disk, which hold at most `size` bytes now."""
@@ -70,15 +83,14 @@ class Gauge:
         """Take the kernel's exact figures, from cgroups of either version."""
         if not self._daemon.cgroups:
             return  # The container has none of its own, so these are someone else's.
-        cpu = counters.get("cpu.stat usage_usec", 0) / 1e6 or counters.get("cpuacct.usage", 0) / 1e9
-        self._note(cpu, counters.get("memory.peak") or counters.get("memory.max_usage_in_bytes", 0), 0)
+        self._note(_cpu(counters), peak(counters), 0)
         if counters.get("memory.events oom_kill") or counters.get("memory.oom_control oom_kill"):
             self.met = "memory"
         elif counters.get("pids.events max"):
             self.met = self.met or "processes"
 
     def _note(self, cpu: float, memory: int, processes: int) -> None:
-        self.cpu_seconds = max(self.cpu_seconds or 0, cpu) or None
+        self.cpu_seconds = max(self.cpu_seconds or 0, cpu - self._earlier) or None
         self.peak_memory = max(self.peak_memory or 0, memory) or None
         if processes - HELPERS > (self._limits.processes or 0):
             self.met = self.met or "processes"

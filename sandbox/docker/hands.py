@@ -13,14 +13,40 @@ _REQUEST = struct.Struct("<7q")
 BUFFER = 0x410000 + _REQUEST.size
 """The address at which a request's bytes arrive."""
 BUFFER_SIZE = 256 * 1024
-_CALLS = ("read", "write", "close", "socket", "bind", "listen", "accept4", "sendto", "shutdown", "ppoll")
+_CALLS = {
+    "read": (0, 63),
+    "write": (1, 64),
+    "close": (3, 57),
+    "socket": (41, 198),
+    "bind": (49, 200),
+    "listen": (50, 201),
+    "accept4": (288, 242),
+    "sendto": (44, 206),
+    "shutdown": (48, 210),
+    "ppoll": (271, 73),
+    "openat": (257, 56),
+    "statx": (332, 291),
+    "fcntl": (72, 25),
+    "dup3": (292, 24),
+    "chdir": (80, 49),
+    "clone": (56, 220),
+    "execve": (59, 221),
+    "setsid": (112, 157),
+    "wait4": (61, 260),
+    "kill": (62, 129),
+    "prctl": (157, 167),
+    "ioprio_get": (252, 31),
+    "rt_sigprocmask": (14, 135),
+    "rt_sigtimedwait": (128, 137),
+}
+"""Each call's number on x86-64 and on ARM64."""
 
 
 @dataclass(frozen=True)
 class Hands:
     machine: int
-    numbers: tuple[int, ...]
-    """Those of `_CALLS`."""
+    column: int
+    """Which of the numbers in `_CALLS` are its own."""
     code: str
 
     def program(self) -> bytes:
@@ -37,20 +63,20 @@ class Hands:
         )
 
     def request(self, call: str, *arguments: int, data: bytes = b"") -> bytes:
-        return _REQUEST.pack(self.numbers[_CALLS.index(call)], *(*arguments, 0, 0, 0, 0, 0)[:5], len(data)) + data
+        return _REQUEST.pack(_CALLS[call][self.column], *(*arguments, 0, 0, 0, 0, 0)[:5], len(data)) + data
 
 
 HANDS = {
     "x86_64": Hands(
         62,
-        (0, 1, 3, 41, 49, 50, 288, 44, 48, 271),
+        0,
         "bb000041004889deba38000000e84c000000488b5330e843000000488b03488b7b08488b7310488b53184c8b53204c8b43280f05"
         "488903b801000000bf010000004889deba080000000f05ebb831c031ff0f054885c07e0c4801c64829c24885d275eac3b83c0000"
         "000f05",
     ),
     "aarch64": Hands(
         183,
-        (63, 64, 57, 198, 200, 201, 242, 206, 210, 73),
+        1,
         "3308a0d2e10313aa020780d215000094621a40f913000094680240a9610a41a9631242a9010000d4600200f9080880d2200080d2"
         "e10313aa020180d2010000d4f1ffff17e80780d2000080d2010000d41f0000f1ad0000542100008b420000cb22ffffb5c0035fd6"
         "a80b80d2010000d4",

@@ -19,12 +19,13 @@ HELPERS = 3
 _STOPPING = "/dev/shm/.mea-stopping"
 ASK_TO_END = f"true >{_STOPPING}; kill -TERM -1; kill -CONT -1"
 
-_COUNTERS = (
-    "memory.peak memory.events pids.events cpu.stat "
-    "memory/memory.max_usage_in_bytes memory/memory.oom_control pids/pids.events cpuacct/cpuacct.usage"
+COUNTERS = (
+    *("memory.peak", "memory.events", "pids.events", "cpu.stat"),
+    *("memory/memory.max_usage_in_bytes", "memory/memory.oom_control", "pids/pids.events", "cpuacct/cpuacct.usage"),
 )
+"""Files of the container's cgroup, in version 2 and in version 1."""
 _REPORT = (
-    f"cd /sys/fs/cgroup && for f in {_COUNTERS}; do "
+    f"cd /sys/fs/cgroup && for f in {' '.join(COUNTERS)}; do "
     '[ -r $f ] && while read -r line; do echo "${f#*/} $line"; done <$f; done >&4'
 )
 # When the driver dies, the daemon closes this input.
@@ -50,11 +51,14 @@ class Script:
         mark = f"printf '\\036{token}' >&4"
         fed = launch.terminal or launch.stdin is not None
         merged = not launch.terminal and launch.stdout is None
+        command = _command(launch, env, project)
+        self.bare = os.fsencode(f"mea_n='\n'; cd {_quoted(launch.cwd)} || exit 125; {command}")
+        """The command alone, for a container whose process 1 does the rest."""
         steps = [
             f"trap : TERM INT; cd {_quoted(launch.cwd)} || exit; exec 4>&2 2>/dev/null",
             ":" if fed else _LIFELINE,
             mark,
-            f"(exec {'>&4 ' * merged}2>&4 4>&-; {_command(launch, env, project)})",
+            f"(exec {'>&4 ' * merged}2>&4 4>&-; {command})",
             "mea_code=$?",
             # After a request to end, the command's children get their time to clean up too.
             f"while [ -e {_STOPPING} ] && set -- /proc/[0-9]* && [ $# -gt {HELPERS - fed} ]; do sleep 0.05; done",
@@ -87,8 +91,12 @@ class Script:
         return own
 
     def counters(self) -> dict[str, int]:
-        text = b"".join(self.parts[2:]).decode(errors="replace")
-        return {name: int(value) for name, value in re.findall(r"(?ma)^(.+) (\d{1,20})\r?$", text)}
+        return parse_counters(b"".join(self.parts[2:]).decode(errors="replace"))
+
+
+def parse_counters(text: str) -> dict[str, int]:
+    """From lines of `COUNTERS`, each after its file's name."""
+    return {name: int(value) for name, value in re.findall(r"(?ma)^(.+) (\d{1,20})\r?$", text)}
 
 
 def _command(launch: Launch, env: Mapping[str, str], project: str | None) -> str:

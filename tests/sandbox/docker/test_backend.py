@@ -42,13 +42,15 @@ def test_a_plan_runs_in_an_image_and_leaves_no_container(engine, project, mea_ho
     assert engine.containers(mea_home) == []
 
 
-def test_contracts_without_an_image_keep_the_hosts_toolchain(engine, project):
+@pytest.mark.parametrize(
+    ("choice", "name"), [("auto", "bwrap+docker"), pytest.param("docker", "docker", marks=pytest.mark.registry)]
+)
+def test_contracts_without_an_image_keep_the_hosts_toolchain(engine, project, choice, name):
     project.commit({"a": ""})
     inside = contract("inside", "! command -v git && echo 1 > one", ["one"], "! command -v git", image=IMAGE)
     outside = contract("outside", "git status && echo 2 > two", ["two"], "git --version")
-    for choice, name in (("auto", "bwrap+docker"), ("docker", "docker")):
-        report = document(project, "run", plan_file(project, inside, outside), "--sandbox", choice)
-        assert (report["status"], report["sandbox"]) == ("completed", name)
+    report = document(project, "run", plan_file(project, inside, outside), "--sandbox", choice)
+    assert (report["status"], report["sandbox"]) == ("completed", name)
 
 
 def test_auto_falls_back_to_docker_or_diagnoses_both(engine, open_rig, tmp_path, monkeypatch, capsys):

@@ -6,6 +6,7 @@ import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -15,7 +16,9 @@ from commandline import document, plan_file
 from engine import IMAGE, eventually
 from mea.sandbox.backends import open_sandbox
 from mea.sandbox.conformance import PROBES, examine
+from mea.sandbox.files import remove
 from mea.sandbox.protocol import Bind, Limits, SandboxError
+from mea.sandbox.rig import Rig
 from projects import contract
 
 AS_USER = """
@@ -32,6 +35,8 @@ for probe in PROBES:
 sandbox = opener(tree.parent, "/project")
 script = "mkdir -p d/e && echo x > d/e/f && chmod 0 d/e"
 assert sandbox.run(Launch(("sh", "-c", script), "/project", (Bind(str(tree), "/project", True),), 60)).exit_code == 0
+first, second = (sandbox.run(Launch(("sh", "-c", "echo $$"), "/", (Bind(str(tree), "/project"),), 60)) for _ in "12")
+assert sandbox.daemon.rootless or int(second.output) == int(first.output) + 1, "the container was not used again"
 sandbox.close()
 assert os.getuid() == (tree / "d/e").stat().st_uid != 0
 remove(tree)
@@ -54,7 +59,7 @@ def blind(blind_engine, monkeypatch):
     return blind_engine
 
 
-@pytest.mark.parametrize("name", ["host_is_hidden", "ports"])
+@pytest.mark.parametrize("name", ["host_is_hidden", pytest.param("ports", marks=pytest.mark.registry)])
 def test_conformance_on_a_daemon_that_cannot_see_the_state(blind, tmp_path, name):
     (probe,) = (probe for probe in PROBES if probe.name == name)
     found = examine(probe, functools.partial(open_sandbox, "docker", image=IMAGE), tmp_path)
@@ -85,9 +90,19 @@ def test_a_filler_is_ended_on_the_daemons_disk(blind, open_rig, tmp_path):
         assert os.listdir(rig.tree) == []
 
 
-def test_a_stalled_daemon_gives_a_fault_and_no_second_container(blind, open_rig, monkeypatch):
+@pytest.fixture
+def seen(blind):
+    """A rig in a folder that even this daemon can see, so that its containers are warm."""
+    folder = engines.private_folder()
+    (tree := folder / "state/tree").mkdir(parents=True)
+    yield lambda: Rig(open_sandbox("docker", tree.parent, "/project", image=IMAGE), tree.parent, Path("/project"), tree)
+    remove(folder)
+
+
+@pytest.mark.parametrize("opener", ["seen", pytest.param("open_rig", marks=pytest.mark.registry)])
+def test_a_stalled_daemon_gives_a_fault_and_no_second_container(blind, opener, request, monkeypatch):
     monkeypatch.setenv("MEA_DOCKER_TIMEOUT", "3")
-    rig = open_rig()
+    rig = request.getfixturevalue(opener)()
     eventually(lambda: not blind.containers(rig.state))
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(rig.launch, "echo up; sleep 100", on_output=lambda _: os.kill(blind.pid, signal.SIGSTOP))
@@ -105,9 +120,10 @@ def test_a_stalled_daemon_gives_a_fault_and_no_second_container(blind, open_rig,
     assert os.listdir(rig.tree) == []
 
 
-def test_rootful_output_belongs_to_an_ordinary_user(tmp_path):
+@pytest.mark.parametrize("probes", [(), pytest.param(("writes", "leftovers"), marks=pytest.mark.registry)])
+def test_rootful_output_belongs_to_an_ordinary_user(tmp_path, probes):
     with engines.started(f"--group={users.GID}") as running:
-        done = users.run_python(AS_USER, IMAGE, folder=tmp_path, env={"DOCKER_HOST": running.host})
+        done = users.run_python(AS_USER, IMAGE, *probes, folder=tmp_path, env={"DOCKER_HOST": running.host})
     assert done.stdout == "False True\n", done.stderr
 
 
@@ -123,7 +139,11 @@ exec setpriv --reuid $uid --regid $gid --clear-groups \\
 """
 
 
-def test_rootless_output_belongs_to_the_user():
+@pytest.mark.parametrize(
+    "probes",
+    [("writes", "memory_limit"), pytest.param(("privileges", "ports", "process_limit"), marks=pytest.mark.registry)],
+)
+def test_rootless_output_belongs_to_the_user(probes):
     if engines.missing() or not (shutil.which("rootlesskit") and shutil.which("newuidmap")):
         pytest.skip("needs root, and Debian's docker.io, rootlesskit and uidmap")
     folder = engines.private_folder()
@@ -131,6 +151,5 @@ def test_rootless_output_belongs_to_the_user():
     (work := folder / "work").mkdir()
     wrapper = ["unshare", "--mount", "--net", "sh", "-c", ROOTLESS, "sh", str(users.UID), str(users.GID)]
     with engines.started(wrapper=wrapper, folder=folder) as running:
-        probes = ("ports", "memory_limit", "process_limit")
         done = users.run_python(AS_USER, IMAGE, *probes, folder=work, env={"DOCKER_HOST": running.host})
     assert done.stdout == "True True\n", done.stderr
