@@ -37,6 +37,7 @@ class Base:
             fcntl.flock(self._lock, fcntl.LOCK_SH)
         self.shared_index: str = state["index"]
         self._paths = (self._folder / "paths").read_bytes().split(b"\0")
+        self.size = len(self._paths)
 
     def _claim(self, bases: Path, with_files: bool) -> tuple[Path, TextIO, dict]:
         """The first base that nobody uses, or that others use for the same tree."""

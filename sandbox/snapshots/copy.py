@@ -3,9 +3,11 @@
 import os
 import shutil
 import stat
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .. import checkout
 from ..files import remove
@@ -15,7 +17,12 @@ from ..trees import Trees
 from .base import Base
 from .repository import Repository
 
-_FOLDER = (0, 0)
+if TYPE_CHECKING:
+    from .notices import Notices
+
+_FOLDER, _REPLACED = (0, 0), (-1, -1)
+LARGE = 2000
+"""From this many files on, it pays to fill a copy with helpers and to ask the kernel where a command has been."""
 
 
 class Watch:
@@ -25,11 +32,14 @@ class Watch:
         self._folder = folder
         self._known: dict[str, dict[str, tuple[int, int]]] = {"": {}}
         self._latest = 0
+        self.notices: Notices | None = None
 
     def note(self, path: str) -> None:
         """Record what mea just put at a path, after its parent."""
         parent, _, name = path.rpartition("/")
         st = os.lstat(f"{self._folder}/{path}")
+        if self.notices:
+            self.notices.add(path, is_folder=stat.S_ISDIR(st.st_mode))
         if stat.S_ISDIR(st.st_mode):
             self._known[parent][name], self._known[path] = _FOLDER, {}
         else:
@@ -42,6 +52,8 @@ class Watch:
 
     def settle(self) -> None:
         """Wait for the file system's clock to pass every noted time, so that any later write changes one."""
+        if self.notices:
+            self.notices.clear()
         parent = os.path.dirname(self._folder)
         for _ in range(3000):
             os.utime(parent)
@@ -49,15 +61,35 @@ class Watch:
                 return
             time.sleep(0.001)
 
-    def touched(self, path: str = "") -> Iterator[str]:
+    def touched(self) -> Iterator[str]:
         """The topmost paths that are new, changed or gone."""
+        if not (found := self.notices and self.notices.take()):
+            return self._scan("", deep=True)
+        visited, replaced = found
+        for parent, _, name in (path.rpartition("/") for path in replaced):
+            if name in self._known.get(parent, ()):
+                self._known[parent][name] = _REPLACED
+        return self._scan_only(visited | {""})  # `.git` is there, and has no watch.
+
+    def _scan_only(self, folders: set[str]) -> Iterator[str]:
+        """Outer folders go first, since one that is reported stands for all that was below it."""
+        reported: set[str] = set()
+        for folder in sorted(folders):
+            parts = folder.split("/")
+            above = ["/".join(parts[: n + 1]) for n in range(len(parts) if folder else 0)]
+            known = all(self._known.get(os.path.dirname(at), {}).get(os.path.basename(at)) == _FOLDER for at in above)
+            if known and reported.isdisjoint(above):
+                reported.update(self._scan(folder, deep=False))
+        return iter(reported)
+
+    def _scan(self, path: str, *, deep: bool) -> Iterator[str]:
         folder, prefix = f"{self._folder}/{path}", path + "/" if path else ""
         _tidy(folder)
         missing = self._known[path].copy()
         for item in list(os.scandir(folder)):
             noted = missing.pop(item.name, None)
             if noted == _FOLDER and item.is_dir(follow_symlinks=False):
-                yield from self.touched(prefix + item.name)
+                yield from self._scan(prefix + item.name, deep=True) if deep else ()
             elif not noted or noted != ((st := item.stat(follow_symlinks=False)).st_ino, st.st_ctime_ns):
                 yield prefix + item.name
         yield from (prefix + name for name in missing)
@@ -82,6 +114,22 @@ class CopySlot:
         self._touched: list[str] | None = None
         os.makedirs(self.written, checkout.FOLDER_MODE)
         self.repository = Repository(trees, base, folder / "objects")
+
+    def fill(self, lock: int) -> None:
+        """Begin with the base. Helpers hold `lock`, which keeps the folder from being reclaimed under them."""
+        if sys.platform == "linux":
+            from .notices import Notices
+
+            self._watch.notices = Notices(self.written, self._base.size)
+        with checkout.filling(self._trees, self.written, self._base.tree, self._base.stamp, lock):
+            paths = [path for path, _ in self._trees.walk(self._base.tree)]
+        for path in paths:
+            self._watch.note(path)
+        self._holds = self._base.tree
+
+    def close(self) -> None:
+        if self._watch.notices:
+            self._watch.notices.close()
 
     def move(self, tree: str) -> None:
         for path, new in checkout.move(self._trees, self.written, self._holds, tree, self._base.mtime):

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import itertools
 import os
+import subprocess
 import tempfile
 import threading
 from collections import defaultdict
@@ -17,7 +18,7 @@ from ..store import EMPTY
 from ..trees import Trees
 from .base import Base
 from .capture import Capture, Skip, capture
-from .copy import CopySlot, Mirror
+from .copy import LARGE, CopySlot, Mirror
 from .overlay import OverlaySlot, clear_scratch, make_scratch
 from .repository import OBJECTS
 
@@ -72,6 +73,7 @@ class Snapshots:
         self._empty_base: Base | None = None
         self._idle: defaultdict[tuple[type[Slot], Base], list[Slot]] = defaultdict(list)
         self._idle_layers: defaultdict[str, list[Mirror | str]] = defaultdict(list)
+        self._large: list[CopySlot] = []
         self._numbers = itertools.count()
         self._lock = threading.Lock()
         (folder / "scratch").mkdir(exist_ok=True)
@@ -130,7 +132,11 @@ class Snapshots:
         with self._lock:
             if idle := self._idle[kind, base]:
                 return idle.pop(next((n for n, slot in enumerate(idle) if slot.tree == tree), -1))
-        return kind(self._trees, base, self._scratch / str(next(self._numbers)))
+        slot = kind(self._trees, base, self._scratch / str(next(self._numbers)))
+        if isinstance(slot, CopySlot) and base.size >= LARGE:
+            self._large.append(slot)
+            slot.fill(self._owner)
+        return slot
 
     def _take_layer(self, source: str) -> Mirror | str:
         with self._lock:
@@ -146,6 +152,12 @@ class Snapshots:
         for base in (self._base, self._empty_base):
             if base:
                 base.close()
+        for slot in self._large:
+            slot.close()
+        # Side by side. Whatever they leave is removed below.
+        commands = [["rm", "-rf", "--", slot.folder] for slot in self._large]
+        for removal in [subprocess.Popen(argv, stderr=subprocess.DEVNULL) for argv in commands]:
+            removal.wait()
         remove(self._scratch)
         os.close(self._owner)
 

@@ -1,0 +1,75 @@
+"""A watch that goes by notices finds all that one which looks everywhere does."""
+
+import mmap
+import os
+import subprocess
+
+import pytest
+
+from commandline import document, plan_file
+from mea.sandbox.snapshots.copy import LARGE, Watch
+from mea.sandbox.snapshots.notices import Notices
+from projects import contract
+
+PATHS = ("a", "a/x", "a/d", "a/d/y", "b", "b/x", "b/d", "b/d/y")
+
+
+@pytest.fixture
+def watch(tmp_path):
+    (root := tmp_path / "files").mkdir()
+    watch = Watch(str(root))
+    watch.notices = Notices(str(root), len(PATHS))
+    for path in PATHS:
+        (root / path).write_text("old") if path[-1] in "xy" else (root / path).mkdir()
+        watch.note(path)
+    watch.settle()
+    yield watch
+    watch.notices.close()
+
+
+@pytest.mark.parametrize(
+    ("script", "touched"),
+    [
+        ("cat b/x; echo new > a/d/y", ["a/d/y"]),
+        ("mkdir n; ln a/d/y n/link; echo new > n/link; rm -r n", ["a/d/y"]),
+        ("chmod +x a/x; rm b/d/y; touch b/new", ["a/x", "b/d/y", "b/new"]),
+        ("mv a c; mv b a; mv c b", ["a", "b"]),
+        ("rm -r a/d; mkdir a/d; touch a/d/z", ["a/d"]),
+        ("touch a/d/y; rm -r a; ln -s b a", ["a"]),
+        ("touch a/d/y; chmod 0 a/d a", ["a/d/y"]),
+    ],
+)
+def test_changes_are_found(watch, tmp_path, script, touched):
+    subprocess.run(["sh", "-ec", script], cwd=tmp_path / "files", check=True)
+    assert sorted(watch.touched()) == touched
+
+
+def test_a_write_through_a_map_that_is_still_open(watch, tmp_path):
+    (tmp_path / "files/new").touch()
+    with (tmp_path / "files/a/d/y").open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        mapped[:] = b"new"
+        assert sorted(watch.touched()) == ["a/d/y", "new"]
+
+
+def test_only_visited_folders_are_read(watch, tmp_path, monkeypatch):
+    (tmp_path / "files/a/d/y").write_text("new")
+    read, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: read.append(path) or scandir(path))
+    assert list(watch.touched()) == ["a/d/y"] and read == [f"{tmp_path}/files/{path}" for path in ("", "a/d")]
+
+
+def test_when_notices_are_lost_everything_is_read(watch, tmp_path):
+    with open("/proc/sys/fs/inotify/max_queued_events") as most:
+        for number in range(int(most.read()) + 1):
+            os.utime(tmp_path / "files" / ("a/x", "a/d/y")[number % 2])
+    (tmp_path / "files/b/d/y").write_text("new")
+    assert sorted(watch.touched()) == ["a/d/y", "a/x", "b/d/y"]
+
+
+def test_nothing_of_a_failed_attempt_stays_in_a_large_copy(project):
+    project.commit({f"d{n % 20}/{n}": "old\n" for n in range(LARGE)})
+    hidden = "ln d1/1 d2/link; echo bad > d2/link; rm d2/link; mv d3 d4/in; echo bad > .git/left; exit 1"
+    after = "! [ -e .git/left ] && cat d1/1 d3/3 > d0/0"
+    plan = plan_file(project, contract("bad", hidden, ["**"], "true"), contract("good", after, ["d0/0"], "true"))
+    document(project, "run", plan, "--snapshots", "copy", "-j", "1", status=1)
+    assert (project / "d0/0").read_text() == "old\nold\n"
