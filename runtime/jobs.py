@@ -52,7 +52,7 @@ class Jobs:
     def for_executor(self, command: str, contract: Contract, scope: Scope, view: View, env: Mapping[str, str]) -> Job:
         """A command that acts with the contract's rights: its `run`, or its `compensate`."""
         return Job(
-            shell.argv(command),
+            shell.quickest(command),
             view,
             contract.timeout,
             {**checks.EXECUTOR_ENV, **contract.env, **env},
@@ -68,7 +68,7 @@ class Jobs:
     def for_check(self, bound: BoundCheck, view: View, env: Mapping[str, str]) -> Job:
         check, owner = bound.check, bound.owner
         return Job(
-            shell.argv(check.run),
+            shell.quickest(check.run),
             view,
             check.timeout,
             {**(checks.SCRATCH_ENV if check.scratch else checks.READ_ONLY_ENV), **(owner.env if owner else {}), **env},

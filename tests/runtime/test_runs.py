@@ -274,3 +274,12 @@ def test_a_large_project_is_checked_out_whole(project, snapshots):
     project.write({f"d{n % 50}/e{n % 7}/f{n}": f"{n}\n" for n in range(2500)})
     whole = 'test "$(cat d*/*/* | sort -u | wc -l)" = 2500 -a -z "$(git status --porcelain)" && git fsck'
     assert project.run(contract("c", whole)).status == "completed"
+
+
+def test_a_command_of_plain_words_behaves_as_in_a_shell(project):
+    project.write({"no-shebang": "echo $1 > made\n", "closed": ""})
+    (project / "no-shebang").chmod(0o755)
+    commands = ["./no-shebang a=b", "cd /tmp", "X=1 printenv X", "missing-program x", "./closed", "exit 3"]
+    report = project.run(*(contract(command, command, "made") for command in commands))
+    assert [c.attempts[0].exit_code for c in report.contracts] == [0, 0, 0, 127, 126, 3]
+    assert project.read("made") == "a=b\n" and "missing-program" in report.contracts[3].output
