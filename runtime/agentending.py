@@ -7,9 +7,6 @@ from ..sandbox.protocol import Outcome
 from .agentmeter import Meter, ProviderError
 from .wording import tail
 
-_UNREACHABLE = "mea: the request failed:"
-"""How the gateway's own answer starts. The provider never spoke, so the meter knows nothing of it."""
-
 
 @dataclass(slots=True)
 class Account:
@@ -25,9 +22,6 @@ class Account:
 
 
 def provider_error(account: Account, outcome: Outcome, meter: Meter) -> ProviderError | None:
-    text = account.end.text if account.end else ""
-    if _UNREACHABLE in text[:1000] and not (meter.last and meter.last.is_final):
-        return ProviderError(502, True, None, f"it can't be reached: {text.partition(_UNREACHABLE)[2].strip()[:300]}")
     # Some agents take the part that arrived for the reply. When the sandbox is ended, it is mea that cuts it.
     left_by_itself = outcome.ending == "exited" or account.outlived
     if left_by_itself and not meter.error and meter.last and not meter.last.is_whole:

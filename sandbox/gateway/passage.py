@@ -29,7 +29,10 @@ class Reader(Protocol):
 
 
 Tap = Callable[[str, str, int, Mapping[str, str]], Reader]
-"""Given a response's method, path with query, status and lower-case headers. It runs on the gateway's thread."""
+"""Given a response's method, path with query, status and lower-case headers. It runs on the gateway's thread.
+
+An upstream that can't be reached gives 502, with the body `{"error": {"message": ...}}`.
+"""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,8 @@
 """What a passage does with a connection to each of its ports."""
 
 import contextlib
+import functools
+import json
 import os
 import re
 from collections.abc import Awaitable, Callable, Sequence
@@ -20,11 +22,14 @@ MOST_REFUSED = 50
 _READABLE = {"identity", "gzip", "deflate"}
 _UNREACHABLE = (OSError, EOFError, httpx.HTTPError)
 
+# The sessions of a run have the same keys.
+_mask_for = functools.lru_cache(maxsize=8)(Mask)
+
 
 class Routes:
     def __init__(self, passage: Passage, outside: Outside, resolve: Resolver) -> None:
         self._passage, self._outside, self._resolve = passage, outside, resolve
-        self._mask = Mask(handle.value for handle in passage.handles.values())
+        self._mask = _mask_for(tuple(handle.value for handle in passage.handles.values()))
 
     async def serve(self, port: int, stream: Stream) -> None:
         if target := self._passage.forwards.get(port):
@@ -44,7 +49,10 @@ class Routes:
             await client.answer(400, "the gateway can't read this request")
         except _UNREACHABLE as error:
             # Once a response has begun this raises, and the client sees it cut short.
-            await client.answer(502, self._mask.text(f"the request failed: {str(error) or type(error).__name__}"))
+            await client.answer(502, self._failure(error))
+
+    def _failure(self, error: Exception) -> str:
+        return self._mask.text(f"the request failed: {str(error) or type(error).__name__}")
 
     async def _proxy(self, client: Client, request: h11.Request) -> None:
         if request.method == b"CONNECT":
@@ -100,6 +108,18 @@ class Routes:
         upstream = httpx.URL(handle.upstream)
         if not _is_below(request.target, upstream.raw_path) or request.method in (b"CONNECT", b"TRACE"):
             raise AnswerError(403, f"{handle.name} is only for requests below {handle.upstream}")
+        try:
+            response = await self._send(handle, upstream, client, request)
+        except _UNREACHABLE as error:
+            if handle.tap:
+                reader = handle.tap(request.method.decode(), request.target.decode(), 502, {})
+                reader.feed(json.dumps({"error": {"message": self._failure(error)}}).encode())
+                reader.end()
+            raise
+        async with contextlib.aclosing(response):
+            await self._masked(handle, client, request, response)
+
+    async def _send(self, handle: Handle, upstream: httpx.URL, client: Client, request: h11.Request) -> httpx.Response:
         target = target_of(upstream)
         is_meant = upstream.scheme == "https" or target.host == "localhost" or address(target.host)
         addresses = () if is_meant else await self._addresses(target, "http")
@@ -109,9 +129,7 @@ class Routes:
         if handle.value:
             headers.append((handle.header.encode(), os.fsencode(handle.prefix + handle.value)))
         url = upstream.copy_with(raw_path=request.target)
-        response = await self._outside.send(request.method, url, headers, client.body(), addresses)
-        async with contextlib.aclosing(response):
-            await self._masked(handle, client, request, response)
+        return await self._outside.send(request.method, url, headers, client.body(), addresses)
 
     async def _masked(self, handle: Handle, client: Client, request: h11.Request, response: httpx.Response) -> None:
         if not _READABLE.issuperset(map(str.lower, response.headers.get_list("content-encoding", split_commas=True))):

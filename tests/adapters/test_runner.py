@@ -153,6 +153,7 @@ def test_a_provider_that_cannot_be_reached(bench, agent):
         closed.bind(("127.0.0.1", 0))
         result = bench.run(Settings(agent, "m", base_url=f"http://127.0.0.1:{closed.getsockname()[1]}/v1"))
     assert result.ending == "provider_error" and result.error.retryable, result.reason
+    assert result.error.status == 502 and "the request failed" in result.reason
 
 
 def test_a_claude_subscription(bench):

@@ -135,11 +135,18 @@ def test_a_handle_adds_its_key_for_its_upstream_alone_and_masks_an_echo(gateway,
 
 
 def test_a_key_is_not_sent_to_a_server_with_an_unknown_certificate(gateway, tmp_path):
+    def tap(*head):
+        tapped.append(head[:3])
+        return SimpleNamespace(feed=tapped.append, end=lambda: tapped.append("end"))
+
+    tapped = []
     with serving(certificate=certificate_in(tmp_path)) as server:
-        with gateway.open([], [Handle("K", KEY, server.url)]) as passage:
+        with gateway.open([], [Handle("K", KEY, server.url, tap=tap)]) as passage:
             response = ask(passage, "GET", "/")
             assert response.status == 502 and b"CERTIFICATE_VERIFY_FAILED" in response.read()
         assert not server.seen
+    head, body, end = tapped
+    assert (head, end) == (("GET", "/", 502), "end") and b"CERTIFICATE_VERIFY_FAILED" in body
 
 
 def test_a_handle_streams_both_ways_and_closing_cuts_it(gateway):
