@@ -26,12 +26,13 @@ cd {DESK}
 def launch_of(base: Launch, task: Task, invocation: Invocation) -> Launch:
     """The adapter's files travel as variables and are written inside, so nothing of a session is on the host."""
     env = {**base.env, **invocation.env}
-    script = ["set -e", f"command -p mkdir -p {DESK}"]
+    folders, writes = [DESK], []
     for number, (path, text) in enumerate(invocation.files.items()):
         env[name := f"MEA_FILE_{number}"] = text
         home = "" if path.startswith("/") else '"$HOME"/'
-        script.append(f"command -p mkdir -p {home}{shlex.quote(os.path.dirname(path))}")
-        script.append(f'printf %s "${name}" >{home}{shlex.quote(path)}; unset {name}')
+        folders.append(home + shlex.quote(os.path.dirname(path)))
+        writes.append(f'printf %s "${name}" >{home}{shlex.quote(path)}; unset {name}')
+    script = ["set -e", f"command -p mkdir -p {' '.join(folders)}", *writes]
     if task.role != "executor":
         script.append(_LEAVE_PROJECT)
     script.append('shift 2; exec "$@"')

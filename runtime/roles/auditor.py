@@ -17,6 +17,8 @@ from .settings import Part, settings_for, timeout_for
 if TYPE_CHECKING:
     from ..context import Context
 
+FINDINGS = "The findings in the Executor's report are true, and answer the goal."
+
 _KEPT_TEXT = 4000
 _KEPT_FINDINGS = 100
 _WORST_FIRST = ("fail", "unknown", "pass")
@@ -48,7 +50,10 @@ def bind_criteria(
         more,
     )
     check = Check.model_construct(
-        run=f"{part.replace('_', ' ')}: " + " ".join(criteria), timeout=timeout_for(plan, part, owner)
+        run=f"{part.replace('_', ' ')}: " + " ".join(criteria),
+        timeout=timeout_for(plan, part, owner),
+        # Findings tell how the project was. Work that changes it makes them stale, and has broken nothing.
+        once=FINDINGS in criteria,
     )
     return BoundCriteria(digest(ascii(definition).encode())[:20], check, owner, scope, criteria, part)
 

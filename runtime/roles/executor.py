@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from ...sandbox.trees import ShapeError
 from ..events import Execution
 from ..merge import Conflict, merge
 from ..plan import Contract
@@ -64,6 +65,15 @@ def _starting_tree(context: "Context", record: Record, head: str) -> str:
         )
         # Work that gamed its audit is nothing to build on.
         if not (runs and runs[-1].judgement and runs[-1].judgement.integrity != "clean"):
-            with contextlib.suppress(Conflict):
-                return merge(context.trees, attempt.base, head, attempt.branch or head)
+            with contextlib.suppress(Conflict, ShapeError):
+                return merge(context.trees, attempt.base, head, _own_part(context, record, attempt))
     return head
+
+
+def _own_part(context: "Context", record: Record, attempt: Attempt) -> str:
+    """A repair may have a narrower write set than the branch that it starts from, and the rest would void it."""
+    branch, writable = attempt.branch or attempt.base, context.rules.scopes[record.terms.id].writable
+    if all(map(writable.covers, attempt.changed)):
+        return branch
+    changes = context.trees.diff(attempt.base, branch)
+    return context.trees.edit(attempt.base, {one.path: one.new for one in changes if writable.covers(one.path)})

@@ -36,6 +36,8 @@ def is_due(state: State) -> bool:
     task = state.task
     if not task or task.verdict or any(not asked.contract for asked in state.open_questions()):
         return False
+    if task.planned_for != state.goal:  # Nothing starts before it has planned.
+        return True
     wakers = task.rounds[-1].wake_after if task.rounds else []
 
     def is_notable(name: str) -> bool:

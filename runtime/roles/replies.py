@@ -3,7 +3,7 @@
 import functools
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from ..wording import some
 
@@ -15,6 +15,12 @@ MOST = 200
 
 class _Reply(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, str_strip_whitespace=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, data: Any) -> Any:
+        """Models write null for what they leave out."""
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
 
 
 class Ruling(_Reply):
@@ -58,7 +64,7 @@ class Order(_Reply):
 
 class Decision(_Reply):
     action: Literal["execute", "ask", "blocked", "done"]
-    requirements: Annotated[list[Requirement], Field(max_length=MOST, description="Only new ones.")] = []
+    requirements: Annotated[list[Requirement], Field(max_length=MOST, description="Only new or amended ones.")] = []
     contracts: Annotated[list[Order], Field(max_length=MOST)] = []
     later: Annotated[list[str], Field(description="Hard requirements that you will plan for in a later round.")] = []
     wake_after: Annotated[list[str], Field(description="Contracts whose landing should start a round at once.")] = []
@@ -87,8 +93,7 @@ def parsed(model: type[R], data: object) -> R:
     if not isinstance(data, dict):
         raise RejectedError("the reply is no JSON object")
     try:
-        # Models write null for what they leave out.
-        return model.model_validate({key: value for key, value in data.items() if value is not None})
+        return model.model_validate(data)
     except ValidationError as error:
         problems = [f"{'.'.join(map(str, one['loc']))[:200]}: {one['msg']}" for one in error.errors()]
         raise RejectedError(f"the reply does not fit the schema: {some(problems)}") from None

@@ -1,9 +1,9 @@
 """Where a task stands: its requirements, facts and artifacts. All of it follows from audits in the ledger."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from ...scheduler.paths import PathSet
+from ...scheduler.paths import PathIndex
 from ..events import Evidence, Requirement
 from ..state import OPEN, Record, State
 
@@ -94,26 +94,46 @@ def evidence_of(state: State, record: Record) -> list[Evidence]:
 
 def facts(state: State) -> Iterator[Known]:
     """What an Auditor confirmed, stale once a path that it rests on has changed; and what the user said."""
-    for position, landing in enumerate(state.landings):
-        record = state.contracts[landing.contract]
-        findings = [text for one in evidence_of(state, record) if one.judgement for text in one.judgement.findings]
-        if findings:
-            declared = PathSet(
-                [pattern for key in ("reads", "writes", "shared") for pattern in record.terms.spec.get(key, ())]
-                or ["**"]
-            )
-            since = (
-                path
-                for later in state.landings[position + 1 :]
-                for path in state.contracts[later.contract].attempts[-1].changed
-            )
-            edited = state.edited if (record.attempts[-1].landed or 0) < state.edited_at else ()
-            status = "stale" if any(map(declared.covers, (*since, *edited))) else "completed"
-            for number, text in enumerate(dict.fromkeys(findings), 1):
-                yield Known(f"{landing.contract}#{number}", text, status, landing.contract)
+    records = [state.contracts[landing.contract] for landing in state.landings]
+    findings = {
+        record.terms.id: texts
+        for record in records
+        if (texts := [text for one in evidence_of(state, record) if one.judgement for text in one.judgement.findings])
+    }
+    stale = _overtaken(state, findings)
+    for name, texts in findings.items():
+        for number, text in enumerate(dict.fromkeys(texts), 1):
+            yield Known(f"{name}#{number}", text, "stale" if name in stale else "completed", name)
+    yield from answers(state)
+
+
+def answers(state: State) -> Iterator[Known]:
     for name, question in state.questions.items():
         if question.answer and not question.asked.binding:
             yield Known(name, f"{question.asked.text} Answer: {question.answer.text}", "completed", "user-asserted")
+
+
+def _overtaken(state: State, names: Iterable[str]) -> set[str]:
+    """Those of the contracts whose paths have changed since their snapshot. With none declared, any path counts."""
+    index: PathIndex[str] = PathIndex()
+    for name in names:
+        spec = state.contracts[name].terms.spec
+        for pattern in [one for key in ("reads", "writes", "shared") for one in spec.get(key, ())] or ["**"]:
+            index.add(pattern, name)
+    # A landing that was taken out changed its paths once more.
+    changes = [
+        (name, attempt.ended or attempt.landed, attempt.changed)
+        for name, record in state.contracts.items()
+        for attempt in record.attempts
+        if attempt.landed
+    ]
+    return {
+        name
+        for author, when, paths in (*changes, (None, state.edited_at, state.edited))
+        for path in paths
+        for name in index.covering(path)
+        if name != author and when > state.contracts[name].attempts[-1].began
+    }
 
 
 def artifacts(state: State) -> list[Known]:

@@ -13,9 +13,8 @@ from ..planrules import problem_with
 from ..state import OPEN, Record, State
 from ..wording import some
 from . import standing
+from .auditor import FINDINGS
 from .replies import Decision, Order, RejectedError
-
-FINDINGS = "The findings in the Executor's report are true, and answer the goal."
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Vetted:
     """New or restated."""
     contracts: list[tuple[Contract, Mandate]]
     outdated: list[str]
-    """Verified contracts that served a requirement which an amendment has changed."""
+    """Verified contracts that served, or were held to, a requirement which an amendment has changed."""
 
 
 def vet(decision: Decision, state: State, plan: Plan) -> Vetted:
@@ -35,11 +34,7 @@ def vet(decision: Decision, state: State, plan: Plan) -> Vetted:
     requirements = {name: one for name, one in state.task.requirements.items() if name not in changed} | {
         one.id: one for one in stated
     }
-    outdated = [
-        r.terms.id
-        for r in state.with_status("verified")
-        if r.terms.mandate and changed.intersection(r.terms.mandate.serves)
-    ]
+    outdated = _outdated(state, changed)
     for name in decision.drop:
         _require(
             name in state.contracts and state.contracts[name].status not in (*OPEN, "verified"),
@@ -94,6 +89,18 @@ def _stated(decision: Decision, state: State, number: int) -> Iterator[Requireme
         yield Requirement(since=number, **one.model_dump())
 
 
+def _outdated(state: State, changed: set[str]) -> list[str]:
+    """A contract that was audited against a constraint would go on holding later work to it."""
+    assert state.task
+    constraints = {one.text for one in map(state.task.requirements.__getitem__, changed) if one.throughout}
+    return [
+        record.terms.id
+        for record in state.with_status("verified")
+        if (mandate := record.terms.mandate)
+        and (changed.intersection(mandate.serves) or constraints.intersection(record.terms.spec.get("criteria", ())))
+    ]
+
+
 def _unserved(state: State, requirements: Mapping[str, Requirement], statuses: tuple[str, ...]) -> list[str]:
     needed = (one for one in requirements.values() if one.hard and (one.refutation or not one.throughout))
     return [one.id for one in needed if not any(record.status in statuses for record in standing.servers(state, one))]
@@ -113,6 +120,8 @@ def _contract(order: Order, plan: Plan, requirements: Mapping[str, Requirement])
     own["criteria"] = [*order.criteria, *([FINDINGS] if order.goal and not writes else []), *constraints]
     for key in ("checks", "criteria") if writes else ():
         own[key] = [*own[key], *defaults.get(key, ())]
+    if not (writes or order.serves):  # It only looks, perhaps at the very fault that is to be mended.
+        own["checks"] = [{"run": check, "once": True} for check in order.checks]
     own["review"] = defaults.get("review") or order.review
     try:
         contract = Contract.model_validate(defaults | own)

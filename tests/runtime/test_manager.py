@@ -12,7 +12,7 @@ from mea.runtime import amend, answer, resume, run_async
 from mea.runtime.home import find_run
 from mea.runtime.ledger import read_state
 from mea.sandbox.conformance import processes_with
-from projects import Signal, statuses
+from projects import Signal, contract, statuses
 from scripted import KEY, KEY_ENV, Model, Run, Say, Stall
 from tasks import DONE, Team, agents, audit, execute, obedient, order, requirement, thorough
 
@@ -288,3 +288,54 @@ def test_a_question_with_no_answer_stays_open(project, run):
     run(Team([{"action": "ask", "question": "Which?", "choices": ["x", "y"]}, {"action": "blocked", "reason": "no"}]))
     assert resume(project=project.path).status == "waiting"
     assert answer("x", project=project.path).status == "blocked"
+
+
+def test_the_users_own_contracts_run_beside_the_managers_also_after_it_was_blocked(project, run):
+    team = Team([{"action": "blocked", "reason": "no"}, execute(MAKE_A, requirements=[A]), DONE])
+    assert run(team, contract=[contract("own", "echo 1 > b", "b")]).status == "blocked"
+    report = resume(project=project.path)
+    assert (report.status, statuses(report)) == ("completed", {"own": "verified", "make-a": "verified"})
+
+
+def test_findings_go_stale_and_do_not_take_out_the_work_that_mends_what_they_found(project, run):
+    project.write({"a": ""})
+    look = order("look", "echo a is empty", checks="! test -s a", reads=["a"], criteria=["$ ! test -s a"])
+    report = run(Team([execute(look, requirements=[A]), execute(MAKE_A), DONE]))
+    assert (report.status, project.read("a")) == ("completed", "1\n")
+    assert [fact.status for fact in report.facts] == ["stale"] and "empty" not in report.reply
+
+
+def test_findings_are_stale_if_work_landed_while_they_were_made(project, run, tmp_path):
+    signal = Signal(tmp_path / "signal")
+
+    def manager(data, _):
+        if "contracts" not in data:
+            return execute(order("look", f"{signal.wait}; echo no a"), MAKE_A, requirements=[A], wake_after=["make-a"])
+        signal.give()
+        return DONE
+
+    report = run(Team(manager), defaults={"mounts": signal.mounts})
+    assert report.status == "completed" and [fact.status for fact in report.facts] == ["stale"]
+
+
+def test_a_constraint_that_is_taken_back_no_longer_binds(project, run):
+    clean = requirement("clean", "$ ! grep -qs dirty a", throughout=True)
+    dirty = order("dirty", "echo dirty >> a", "a", "grep -q dirty a", "a")
+    run(Team([execute(MAKE_A, requirements=[A, clean]), DONE, execute(dirty, retire=["clean"]), DONE]))
+    report = amend("a is to be dirty.", project=project.path)
+    assert (report.status, project.read("a")) == ("completed", "1\ndirty\n")
+
+
+def test_a_repair_keeps_only_the_work_within_its_own_write_set(project, run):
+    wide = order("wide", "echo 1 | tee a b", ["a", "b"], "false", "a")
+    team = Team([execute(wide, requirements=[A]), execute(MAKE_A | {"repairs": "wide"}), DONE])
+    assert run(team, defaults={"attempts": 1}).status == "completed"
+    assert (os.listdir(project), project.read("a")) == (["a"], "1\n1\n")
+
+
+def test_nulls_are_left_out_a_note_outlasts_a_rejection_and_an_executor_hears_the_answer(project, run):
+    question = {"action": "ask", "question": "Which?", "reason": "my note"}
+    team = Team([question, {"action": "dance"}, execute(MAKE_A | {"reads": None}, requirements=[A]), DONE])
+    run(team)
+    assert answer("The first.", project=project.path).status == "completed"
+    assert team.briefs["manager"][2]["your_last_note"] == "my note" and "The first." in str(team.briefs["executor"])
