@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -42,6 +44,22 @@ def overlay_works(tmp_path_factory):
 @pytest.fixture
 def project(tmp_path):
     return Folder(tmp_path / "project")
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    """Unpacks a published source package."""
+    downloads = tmp_path_factory.mktemp("downloads")
+
+    def unpack(name, version, into):
+        if not (archive := downloads / f"{name}-{version}.tar.gz").exists():
+            download = ["download", "-q", "--no-deps", "--no-binary", name, "-d", downloads, f"{name}=={version}"]
+            subprocess.run([sys.executable, "-m", "pip", *download], check=True)
+        into.mkdir()
+        subprocess.run(["tar", "-xf", archive, "-C", into, "--strip-components=1", "--no-same-owner"], check=True)
+        return Folder(into)
+
+    return unpack
 
 
 def pytest_sessionfinish(session):

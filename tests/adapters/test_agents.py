@@ -22,13 +22,18 @@ VARIANTS = {
     "builtin-anthropic": {"agent": "builtin", "wire": "anthropic"},
     "acp": {"agent": "acp", "command": OPENCODE_ACP},
 }
-QUICK = ["claude_code", "codex", "builtin", "builtin-anthropic"]
-SLOW = ["opencode", "hermes", "openclaw", "acp"]
+ALWAYS = ["claude_code", "codex", "builtin", "builtin-anthropic"]
+OTHERS = ["opencode", "hermes", "acp", "openclaw"]
 WORD = McpServer("own", "sh", ("/tmp/files/mcp.sh",), {"WORD": "quince"})
 
-every_agent = pytest.mark.parametrize(
-    "agent", [*QUICK, *[pytest.param(name, marks=pytest.mark.registry) for name in SLOW]]
-)
+
+def each_agent(*in_ci):
+    """The others are slow to start, so they run only when asked for, but for those named."""
+    marks = {name: () if name in (*ALWAYS, *in_ci) else pytest.mark.registry for name in ALWAYS + OTHERS}
+    return pytest.mark.parametrize("agent", [pytest.param(name, marks=mark) for name, mark in marks.items()])
+
+
+every_agent = each_agent()
 
 
 def settings(model, agent, /, **more):
@@ -39,7 +44,7 @@ def events(result, kind):
     return [event for event in map(json.loads, result.trajectory.splitlines()) if event["kind"] == kind]
 
 
-@pytest.mark.parametrize("agent", QUICK + SLOW)
+@each_agent("opencode", "hermes", "acp")
 def test_a_task_is_done_on_unicode_paths_and_no_real_key_is_visible(bench, agent):
     hunt = "{ env; cat /proc/*/environ /proc/*/cmdline; grep -rah '' ~ /tmp/.mea-agent; } 2>&1 >/tmp/seen"
     count = f"grep -ac '{KEY[:-1]}[{KEY[-1]}]' /tmp/seen >keys; grep -ac 'mea-placeholde[r]' /tmp/seen >placeholders"
@@ -100,7 +105,7 @@ def planted(tmp_path):
     plant(tmp_path / "prøjekt 項目's")
 
 
-@pytest.mark.parametrize("agent", QUICK + SLOW)
+@every_agent
 def test_an_auditor_cannot_write_and_loads_nothing_that_was_planted(planted, bench, agent):
     code, before = bench.project / "src/code.txt", bench.listing()
     readers = {"claude_code": Call("Read", {"file_path": str(code)}), "hermes": Call("read_file", {"path": str(code)})}

@@ -8,27 +8,12 @@ import sys
 import pytest
 
 import isolated
-from projects import Folder, contract, on_disk
+from projects import contract, on_disk
 
 pytestmark = [
     pytest.mark.registry,
     pytest.mark.parametrize("placement", [[], ["--ray", "local"]], ids=["embedded", "ray"]),
 ]
-
-
-@pytest.fixture(scope="session")
-def source(tmp_path_factory):
-    downloads = tmp_path_factory.mktemp("downloads")
-
-    def unpack(name, version, into):
-        if not (archive := downloads / f"{name}-{version}.tar.gz").exists():
-            download = ["download", "-q", "--no-deps", "--no-binary", name, "-d", downloads, f"{name}=={version}"]
-            subprocess.run([sys.executable, "-m", "pip", *download], check=True)
-        into.mkdir()
-        subprocess.run(["tar", "-xf", archive, "-C", into, "--strip-components=1", "--no-same-owner"], check=True)
-        return Folder(into)
-
-    return unpack
 
 
 def mea(tmp_path, project, *arguments):
