@@ -119,7 +119,8 @@ class Batch:
 
     async def run(self, budget: Budget) -> None:
         """Whatever is under way when the budget runs out, or this is cancelled, can be resumed."""
-        began, pool = time.monotonic(), asyncio.Semaphore(self._options.jobs)
+        # With no number of jobs, the pool is the cluster, which Ray shares out.
+        began, pool = time.monotonic(), asyncio.Semaphore(jobs) if (jobs := self._options.jobs) else None
 
         def spent() -> str | None:
             if budget.cost is not None or budget.tokens is not None:
@@ -127,15 +128,15 @@ class Batch:
             self._stopped = self._stopped or budget.spent(self.now.values(), time.monotonic() - began)
             return self._stopped
 
-        async def in_turn(jobs: list[_Ready]) -> None:
+        async def in_turn(queue: list[_Ready]) -> None:
             """Each job of a project starts from what the one before it applied."""
-            for ready in jobs:
+            for ready in queue:
                 if not spent():
                     await self._carry(ready, pool)
 
         with self._connection():
             working = asyncio.ensure_future(
-                gather(map(in_turn, self._queues.values()), min(self._options.jobs, MOST_OPEN))
+                gather(map(in_turn, self._queues.values()), min(jobs or MOST_OPEN, MOST_OPEN))
             )
             try:
                 while not (await asyncio.wait([working], timeout=_TICK))[0] and not spent():
@@ -162,7 +163,7 @@ class Batch:
             if (session := self._open.get(name := self._advanced.pop())) and session.folder and session.state:
                 self.now[name] = self.now[name].with_report(load_report(session.folder, session.state))
 
-    async def _carry(self, ready: _Ready, pool: asyncio.Semaphore) -> None:
+    async def _carry(self, ready: _Ready, pool: asyncio.Semaphore | None) -> None:
         name, ending = ready.job.id, None
         try:
             with plain_errors():
@@ -183,7 +184,7 @@ class Batch:
             self._results.add(self.now[name])
             self._tell(self.now[name])
 
-    async def _drive(self, ready: _Ready, pool: asyncio.Semaphore) -> None:
+    async def _drive(self, ready: _Ready, pool: asyncio.Semaphore | None) -> None:
         name, options = ready.job.id, self._options
         if ready.job.git:
             await batchclone.clone(ready.job, ready.root, self._beside)

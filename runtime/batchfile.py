@@ -22,7 +22,7 @@ MAX_ID = 200
 class BatchJob(BaseModel):
     """A project and what to do to it."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+    model_config = ConfigDict(extra="forbid", frozen=True)
 
     id: str = ""
     """`read_jobs` derives a missing one from the rest, so that it survives the moving of lines."""
@@ -43,7 +43,7 @@ class BatchJob(BaseModel):
     def _number_as_text(cls, value: Any) -> Any:
         return str(value) if type(value) is int else value
 
-    @field_validator("project", "git", "ref", "plan", "task")
+    @field_validator("project", "git", "ref", "plan")
     @classmethod
     def _usable(cls, value: Any) -> Any:
         if isinstance(value, str) and (not value.strip() or "\0" in value):

@@ -36,8 +36,8 @@ class JobResult(BaseModel):
     """A digest of the job with its plan. A job that has changed is a new one."""
 
     def with_report(self, report: Report) -> Self:
-        roles = report.model_dump(include={"cost"}).get("cost", {}).values()
-        costs = [role["cost"] for role in roles if role["input_tokens"] or role["output_tokens"] or role["cost"]]
+        roles = report.cost.values()
+        costs = [role.cost for role in roles if role.input_tokens or role.output_tokens or role.cost]
         return self.model_copy(
             update={
                 "status": report.status,
@@ -46,8 +46,8 @@ class JobResult(BaseModel):
                 "verified": sum(contract.status == "verified" for contract in report.contracts),
                 "contracts": len(report.contracts),
                 "seconds": round((report.finished or report.started) - report.started, 3),
-                "tokens": sum(role["input_tokens"] + role["output_tokens"] for role in roles),
-                "cost": None if None in costs else sum(costs),
+                "tokens": sum(role.input_tokens + role.output_tokens for role in roles),
+                "cost": None if None in costs else sum(filter(None, costs)),
             }
         )
 

@@ -45,6 +45,9 @@ def doctor(
         str, Option("--sandbox", metavar="bwrap|docker[:RUNTIME]", show_default=False, help="Examine only this one.")
     ] = "auto",
     image: Image = None,
+    ray: Annotated[
+        str | None, Option("--ray", metavar="ADDRESS", help="Examine each node of a Ray cluster instead.")
+    ] = None,
     as_json: Json = False,
 ) -> int:
     """Test the sandboxes on this machine, and give the remedy for each failure."""
@@ -54,6 +57,10 @@ def doctor(
         check_choice(sandbox)
     except SandboxError as error:
         raise MeaError(str(error)) from error
+    if ray:
+        from .doctornodes import doctor_nodes
+
+        return doctor_nodes(ray, sandbox, image, as_json)
     choices = [sandbox] if sandbox != "auto" else ["docker"] if image else ["bwrap", "docker"]
     found = [examine(choice, image, home()) for choice in choices]
     working = [one.sandbox for one in found if not one.error]
@@ -65,7 +72,7 @@ def doctor(
         )
     else:
         verdict = f"`--sandbox auto` chooses {auto}." if auto else "`--sandbox auto` finds no sandbox that works."
-        output.show([*(row for one in found for row in _rows(one)), [verdict]])
+        output.show([*(row for one in found for row in rows(one)), [verdict]])
     return 0 if healthy else 1
 
 
@@ -114,7 +121,7 @@ def examine(choice: str, image: str | None, state: Path) -> Examination:
     return Examination(choice, None, sorted(sandbox.features), results)
 
 
-def _rows(found: Examination) -> Iterator[output.Row]:
+def rows(found: Examination) -> Iterator[output.Row]:
     title: tuple[str, output.Style] = (found.sandbox, "strong")
     if found.error:
         yield [title, ": ", ("not available", "warn")]

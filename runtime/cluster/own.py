@@ -24,10 +24,10 @@ SETTINGS = {
 HEALTH = {
     "RAY_health_check_initial_delay_ms": "1000",
     "RAY_health_check_period_ms": "500",
-    "RAY_health_check_timeout_ms": "2500",
+    "RAY_health_check_timeout_ms": "2000",
     "RAY_health_check_failure_threshold": "4",
 }
-"""A silent node is dead after 12 s, and has by then stopped its own jobs. Ray's defaults take a minute."""
+"""A silent node is dead after 10 s, and has by then stopped its own jobs. Ray's defaults take a minute."""
 
 
 @dataclass

@@ -12,8 +12,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from ...adapters.protocol import Access
+from ...sandbox.gateway import Handle
 from ..secrets import Key
 
+_SECRET = (Key, Access, Handle)
 _PART = 32 << 10
 _SALT = os.urandom(16)
 
@@ -32,19 +35,29 @@ class Secret:
         return [self.data[at : at + _PART] for at in range(0, len(self.data), _PART)]
 
 
+class _Packer(pickle.Pickler):
+    secrets: list[Secret]
+
+    def persistent_id(self, obj: object) -> str | None:
+        if type(obj) not in _SECRET:
+            return None
+        self.secrets.append(Secret.of(obj))
+        return self.secrets[-1].name
+
+
+class _Unpacker(pickle.Unpickler):
+    safe: "Safe"
+
+    def persistent_load(self, pid: str) -> Any:
+        return self.safe.get(pid)
+
+
 def pack(job: object) -> tuple[bytes, list[Secret]]:
     """Finds the keys wherever in the job they are."""
-    secrets: list[Secret] = []
-
-    class Packer(pickle.Pickler):
-        def persistent_id(self, obj: object) -> str | None:
-            if not isinstance(obj, Key):
-                return None
-            secrets.append(Secret.of(obj))
-            return secrets[-1].name
-
-    Packer(packed := io.BytesIO()).dump(job)
-    return packed.getvalue(), secrets
+    packer = _Packer(packed := io.BytesIO())
+    packer.secrets = []
+    packer.dump(job)
+    return packed.getvalue(), packer.secrets
 
 
 class Safe:
@@ -60,10 +73,6 @@ class Safe:
         return pickle.loads(b"".join(part for _, part in sorted(self._parts[name].items())))
 
     def unpack(self, packed: bytes) -> Any:
-        safe = self
-
-        class Unpacker(pickle.Unpickler):
-            def persistent_load(self, pid: str) -> Any:
-                return safe.get(pid)
-
-        return Unpacker(io.BytesIO(packed)).load()
+        unpacker = _Unpacker(io.BytesIO(packed))
+        unpacker.safe = self
+        return unpacker.load()

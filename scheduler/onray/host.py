@@ -1,7 +1,10 @@
 """A driver's process on one node, from both ends."""
 
 import asyncio
+import gc
 import os
+import pickle
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -16,7 +19,7 @@ from ..demands import Machine
 from ..placement import NodeError, WorkerLostError
 from .head import Head
 
-SILENCE = 10
+SILENCE = 8
 """Seconds without a pulse from the driver after which a node's process ends itself, with all its jobs."""
 _CALLS = 10_000
 """The most calls that a node serves at once. Threads are made only as they are needed."""
@@ -32,20 +35,27 @@ class Service(Protocol):
 class _Actor:
     def __init__(self, make: Callable[[], Service], watchful: bool) -> None:
         self._service = make()
+        # Or each collection would scan all that Ray's imports made.
+        gc.freeze()
+        gc.set_threshold(50_000, 10, 10)
         # Ray's own threaded actors start all of their threads at once.
         self._threads = ThreadPoolExecutor(_CALLS)
         self._silence, self._deserted = 0, False
         if watchful:
             threading.Thread(target=self._watch, daemon=True).start()
 
-    async def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
+    async def call(self, method: str, arguments: bytes) -> bytes:
+        """Ray passes bytes as they are, which is quicker than its own pickling."""
         self._silence = 0
         loop = asyncio.get_running_loop()
         try:
-            return await loop.run_in_executor(self._threads, getattr(self._service, method), *arguments)
+            return await loop.run_in_executor(self._threads, self._call, method, arguments)
         finally:
             if self._deserted:
                 await loop.create_future()  # A job that was stopped for that has no result to give.
+
+    def _call(self, method: str, arguments: bytes) -> bytes:
+        return pickle.dumps(getattr(self._service, method)(*pickle.loads(arguments)))
 
     async def pulse(self) -> None:
         self._silence = 0
@@ -86,9 +96,9 @@ class Host:
         """Call a method of the node's service, once."""
         if self.lost:
             raise WorkerLostError(self.lost)
-        result = await self.answer(self._actor.call.remote(method, arguments))
+        result = await self.answer(self._actor.call.remote(method, pickle.dumps(arguments)))
         self._has_answered = True
-        return result
+        return pickle.loads(result)
 
     async def answer(self, reference: Any) -> Any:
         """Wait for something that runs on this node."""
@@ -106,7 +116,8 @@ class Host:
             raise NodeError(_last_words(error.cause)) from error
         except RayError as error:
             if getattr(error, "actor_init_failed", False):
-                raise NodeError("it could not start a worker: " + str(error).strip().rpartition("\n")[2]) from error
+                cause = re.sub(r"^[\w.]+Error: ", "", str(error).strip().rpartition("\n")[2])
+                raise NodeError(f"it could not start a worker: {cause}") from error
             self.abandon(f"the worker on {self.machine} died")
             raise WorkerLostError(self.lost) from error
         finally:
@@ -127,7 +138,11 @@ class Host:
 
     def ask_to_close(self) -> Any:
         """What to wait for, if anything."""
-        return self._actor.call.remote("close", ()).future() if self._has_answered and not self.lost else None
+        return (
+            self._actor.call.remote("close", pickle.dumps(())).future()
+            if self._has_answered and not self.lost
+            else None
+        )
 
 
 def _last_words(error: BaseException) -> str:

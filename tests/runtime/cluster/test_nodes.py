@@ -6,6 +6,8 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -79,7 +81,7 @@ def placed_by_demand(cluster, plain, rich):
     )
     found = by_id(cluster.run(project, plan, "-j", "16", status=1, MEA_RAY_WAIT="1"))
     assert [name for name in found if found[name]["status"] != "verified"] == ["huge", "nowhere"], found
-    assert "no node of the cluster has 1 CPU, 4000G of memory" in found["huge"]["reason"]
+    assert found["huge"]["reason"].startswith("no node of the cluster has 1 CPU, 4000G of memory")
     assert f"it has no {unshared}" in found["nowhere"]["reason"]
     assert nodes_of(found["licensed"], found["gpu:g1"], found["gpu:g2"]) == {rich.id}
     first, second = sorted((found[f"gpu:g{n}"]["attempts"][0] for n in "12"), key=lambda one: one["started"])
@@ -105,13 +107,15 @@ def secret_live_and_cancelled(cluster):
     plan = cluster.plan(
         # So that the next job travels with enough to be put in Ray's object store.
         contract("bulk", "head -c 900000 /dev/urandom > bulk", ["bulk"], resources={"licence": 1}),
-        contract("slow", 'echo "key $WORD {item}"; sleep 999', each=list("abc"), needs=["bulk"], secrets=["WORD"]),
+        contract(
+            "slow", 'echo "key $WORD" {item}; seq 999; sleep 999', each=list("abc"), needs=["bulk"], secrets=["WORD"]
+        ),
         secret={"WORD": {"plain": True}},
     )
     driver = cluster.start(project, "run", plan, "-j", "4", "--ray", ADDRESS, "--accept-grants", WORD=SECRET)
     until(lambda: sum(len(worker.running("sleep 999")) for worker in cluster.workers) == 3)
     live = until(lambda: livelogs.read_live(runs(project.path)[0], "slow:b"))
-    assert live.startswith(b"key ") and live.endswith(b" b\n") and SECRET.encode() not in live
+    assert live.startswith(b"key ") and b" b\n1\n" in live and SECRET.encode() not in live
     stores = [store for worker in cluster.workers for store in plasma_of(worker)]
     assert stores
     search = subprocess.run(["grep", "-rlaF", "-D", "skip", SECRET, cluster.folder, *stores], capture_output=True)
@@ -120,6 +124,30 @@ def secret_live_and_cancelled(cluster):
     assert cluster.finish(driver, status=130)["status"] == "cancelled"
     assert not any(worker.running("sleep 999") for worker in cluster.workers)
     assert not list(cluster.folder.glob("workers/*/state/cache/*/snapshots/scratch/*"))
+
+
+def effect_then_death(cluster):
+    """The request goes through the node's gateway. Ray's own retries would repeat it."""
+    requests = []
+
+    class Counter(BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            self.send_response_only(204)
+            self.end_headers()
+
+    with HTTPServer((HEAD, 0), Counter) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        host = f"{HEAD}:{server.server_port}"
+        act = f"{sys.executable} -c 'import urllib.request as u; u.urlopen(\"http://{host}/act\")' && sleep 997"
+        plan = cluster.plan(contract("act", act, network=[host]))
+        driver = cluster.start(cluster.project("effect"), "run", plan, "--ray", ADDRESS, "--accept-grants")
+        (worker,) = until(lambda: [worker for worker in cluster.workers if worker.running("sleep 997")])
+        worker.running("ray::_Actor")[0].kill()
+        (found,) = cluster.finish(driver)["contracts"]
+        server.shutdown()
+    assert [(one["cause"], one["inquiry"]) for one in found["attempts"]] == [("lost", False), (None, True)]
+    assert requests == ["/act"]
 
 
 def plasma_of(worker):
@@ -157,6 +185,7 @@ def on_a_cluster(folder):
     missing_dependencies(cluster)
     bounded_cache(cluster, rich)
     secret_live_and_cancelled(cluster)
+    effect_then_death(cluster)
 
 
 def test_two_workers_that_share_no_files(tmp_path):
@@ -184,7 +213,7 @@ def with_faults(folder):
         contracts.append(contract(f"held{n}", held, ["{item}"], each=slow, needs=[f"quick{n}"], mounts=gate.mounts))
     project, plan = cluster.project("faults"), cluster.plan(*contracts)
     assert first.id != second.id
-    driver = cluster.start(project, "run", plan, "--ray", ADDRESS, "-j", "6", "--accept-grants")
+    driver = cluster.start(project, "run", plan, "--ray", ADDRESS, "--accept-grants")
 
     until(lambda: len(first.running("sleep 990")) == len(second.running("sleep 990")) == 2)
     first.kill()
@@ -245,7 +274,7 @@ def with_unfit_nodes(folder):
     plan = cluster.plan(contract("job", "sleep 0.2; touch {item}", ["{item}"], each=list("abcdefgh")))
     error = cluster.run(project, plan, "-j", "6", "--sandbox", "bwrap", status=2, MEA_RAY_WAIT="0")["error"]
     assert error.startswith("No node of the cluster can take work.")
-    assert f"{other.id[:12]} (10.77.0.2): it has mea " in error and broken.id[:12] in error
+    assert f"{other.id[:12]} (10.77.0.2): it could not start a worker: it has mea " in error and broken.id[:12] in error
 
     doctor = cluster.finish(cluster.start(project, "doctor", "--ray", ADDRESS, "--sandbox", "bwrap"), status=1)
     assert [(node["node"], bool(node["error"])) for node in doctor["nodes"]] == [(other.id, True), (broken.id, True)]
