@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,8 +31,8 @@ class Summary(NamedTuple):
     """The start of its task, or its first contracts."""
 
 
-def summary(folder: RunFolder) -> Summary:
-    """Raises `MeaError` if the ledger is damaged."""
+def summary(folder: RunFolder, live: Callable[[RunFolder], State] | None = None) -> Summary:
+    """Raises `MeaError` if the ledger is damaged. `live` gives a driven run's state, for a caller that keeps it."""
     path = os.fspath(folder.path)
     before = _stamp(path)
     try:
@@ -39,7 +40,7 @@ def summary(folder: RunFolder) -> Summary:
     except (OSError, ValueError, TypeError):
         # Asked first, so that a driver which ends in between is not taken for a dead one.
         driven = folder.has_driver()
-        found = summary_of(read_state(folder.ledger))
+        found = summary_of(live(folder) if driven and live else read_state(folder.ledger))
         if driven:
             return found
         if _stamp(path) == before:

@@ -9,11 +9,13 @@ from pathlib import Path
 
 from ..errors import MeaError
 from ..home import RunFolder, home, project_of
+from ..state import State
 from ..summaries import Summary, summary
 from .errors import NotFoundError
 from .orders import Order
 from .policy import Policy
 from .queue import Queue
+from .reading import Readings
 from .shapes import Run
 
 _RUN_ID = re.compile(r"[0-9]{8}-[0-9]{6}-[0-9a-f]{5}")
@@ -22,6 +24,7 @@ _RUN_ID = re.compile(r"[0-9]{8}-[0-9]{6}-[0-9a-f]{5}")
 class Catalogue:
     def __init__(self, policy: Policy, queue: Queue) -> None:
         self._policy, self._queue = policy, queue
+        self.readings = Readings()
         self._projects = home() / "projects"
 
     def _states(self) -> Iterator[tuple[Path, Path]]:
@@ -50,6 +53,9 @@ class Catalogue:
         found.sort(key=lambda pair: pair[0], reverse=True)
         return (self.describe(_folder(state, name)) for name, state in found if self._is_run(state, name))
 
+    def _state(self, folder: RunFolder) -> State:
+        return self.readings.of(folder).state
+
     def order(self, folder: RunFolder) -> Order | None:
         return self._queue.latest.get(folder.id)
 
@@ -62,7 +68,7 @@ class Catalogue:
         order = self.order(folder)
         is_open = bool(order and not order.ended)
         try:
-            found = _unstarted(order) if order and not folder.ledger.exists() else summary(folder)
+            found = _unstarted(order) if order and not folder.ledger.exists() else summary(folder, self._state)
         except MeaError as error:
             return as_run(_unstarted(Order(folder, placed=folder.path.stat().st_mtime)), error=str(error))
         if order and is_open:

@@ -30,7 +30,7 @@ from .errors import ConflictError, ForbiddenError, NotFoundError
 from .orders import Order, Receipt
 from .policy import TOKEN_VARIABLE, Policy
 from .queue import Queue
-from .reading import Reading, Readings
+from .reading import Reading
 from .requests import Answer, BatchSubmission, Settings, Submission
 from .shapes import Batch, BatchEntry, Overview, Run
 
@@ -44,12 +44,11 @@ class Desk:
         self.queue = Queue(queue, policy, at_once, environ)
         self.catalogue = Catalogue(policy, self.queue)
         self.closing = threading.Event()
-        self._readings = Readings()
 
     def reading(self, folder: RunFolder) -> Reading:
         if not folder.ledger.exists():
             raise NotFoundError(f"Run {folder.id} has not started.")
-        return self._readings.of(folder)
+        return self.catalogue.readings.of(folder)
 
     def overview(self, folder: RunFolder) -> Overview:
         # The status first, so that a run is never said to be over beside contracts that are from before its end.

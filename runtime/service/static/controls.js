@@ -40,7 +40,8 @@ export function controls(run, actions) {
       run.refresh();
     };
     const onclick = () => ask(label, [h("p.faint", says), more?.(run)], label, send);
-    return h(primary ? "button.primary" : "button", { onclick }, label);
+    const isFirst = primary && !(name === "apply" && actions.includes("resume"));
+    return h(isFirst ? "button.primary" : "button", { onclick }, label);
   };
   return h(
     ".buttons",

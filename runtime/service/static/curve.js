@@ -22,9 +22,10 @@ export function curve(run) {
     let last = 0;
     pen.beginPath();
     pen.moveTo(left, bottom);
-    for (const [at, verified] of report.progress) {
-      pen.lineTo(x(at - report.started), y(last));
-      pen.lineTo(x(at - report.started), y((last = verified)));
+    // One step for each pixel, however many contracts landed within it.
+    for (const [at, verified] of new Map(report.progress.map(([at, n]) => [Math.round(x(at - report.started)), n]))) {
+      pen.lineTo(at, y(last));
+      pen.lineTo(at, y((last = verified)));
     }
     pen.lineTo(right, y(last));
     Object.assign(pen, { strokeStyle: colours.good, lineWidth: 2, lineJoin: "round" }).stroke();

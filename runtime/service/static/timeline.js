@@ -58,8 +58,12 @@ export function timeline(run) {
       const size = Math.max(to - from - (to - from > 4 ? 1 : 0), 1.5);
       covered = from + size;
       pen.fillStyle = colours[span.failed ? "bad" : COLOURS[span.kind]];
+      if (size <= 6) {
+        pen.fillRect(Math.round(from), Math.round(top + gap), Math.ceil(size), Math.ceil(pitch - 2 * gap));
+        continue;
+      }
       pen.beginPath();
-      pen.roundRect(from, top + gap, size, Math.max(pitch - 2 * gap, 1), size > 6 ? 3 : 0);
+      pen.roundRect(from, top + gap, size, pitch - 2 * gap, 3);
       pen.fill();
       if (size > 44 && pitch > 18 && span.kind === "execute") {
         const [name, room] = [inert(lastPart(nameOf(span))), Math.floor((size - 12) / 6.2)];
