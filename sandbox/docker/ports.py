@@ -53,7 +53,7 @@ class Ports:
             self._listeners = {self._listen(port): path for port, path in ports.items()}
         except (OSError, EOFError) as error:
             raise SandboxError(f"The container's ports could not be opened: {error}") from error
-        stream.wait_forever()
+        stream.wait_at_most(None)
         self.thread = threading.Thread(target=self._serve, name="mea-ports", daemon=True)
         self.thread.start()
 

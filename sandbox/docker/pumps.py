@@ -23,7 +23,7 @@ class Pumps:
         self._stream, self._script, self._launch, self._most = stream, script, launch, most
         self._quit = Stop()
         self._threads = [threading.Thread(target=pump, name="mea-pump", daemon=True) for pump in (self._in, self._out)]
-        stream.wait_forever()
+        stream.wait_at_most(None)  # A command may be silent for as long as it likes.
         for thread in self._threads:
             thread.start()
 

@@ -18,9 +18,8 @@ class Stream:
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def wait_forever(self) -> None:
-        """Lift the limit on an answer from the daemon: a command may be silent for as long as it likes."""
-        self._socket.settimeout(None)
+    def wait_at_most(self, seconds: float | None) -> None:
+        self._socket.settimeout(seconds)
 
     def send(self, data: bytes) -> None:
         self._socket.sendall(data)

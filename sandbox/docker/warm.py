@@ -67,6 +67,7 @@ class Warm:
         self._api = api
         self._stream = Stream(api.attach_socket(name, {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}))
         try:
+            self._stream.wait_at_most(api.timeout)  # Process 1 answers every tick, so silence is a stalled daemon.
             api.start(name)
             self._init = Init(self._stream, hands)
             (self._mounts,) = self._init.read([(_MOUNTS, _MOST_MOUNTS)])

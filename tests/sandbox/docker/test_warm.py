@@ -65,6 +65,7 @@ def test_orphans_are_reaped_while_the_command_runs(rig):
     assert rig.launch(f"{orphans}; {gone}") == Outcome("exited", 0, b"")
 
 
+@pytest.mark.registry
 def test_a_flood_is_ended(rig):
     flood = "( n=0; while [ $n -lt 1100 ]; do sleep 50 & n=$((n + 1)); done ); sleep 50"
     assert rig.launch(flood, limits=Limits(processes=1024)).ending == "processes"
