@@ -113,7 +113,7 @@ def _enact(context: "Context", decision: Decision, vetted: Vetted, execution: Ex
     if vetted.outdated:
         evict(
             context,
-            dict.fromkeys(vetted.outdated, Failure(cause="amended", reason="an amendment changed what it served")),
+            dict.fromkeys(vetted.outdated, Failure(cause="amended", reason="what it served was amended or refuted")),
         )
     if decision.action == "ask" and decision.question:
         name = f"q{len(state.questions) + 1}"

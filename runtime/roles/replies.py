@@ -68,7 +68,13 @@ class Decision(_Reply):
     contracts: Annotated[list[Order], Field(max_length=MOST)] = []
     later: Annotated[list[str], Field(description="Hard requirements that you will plan for in a later round.")] = []
     wake_after: Annotated[list[str], Field(description="Contracts whose landing should start a round at once.")] = []
-    drop: Annotated[list[str], Field(description="Contracts that did not land and are not needed.")] = []
+    drop: Annotated[
+        list[str],
+        Field(
+            description="Contracts that did not land and are not needed; or landed ones that served a refuted "
+            "requirement, whose work and checks are then taken out."
+        ),
+    ] = []
     retire: Annotated[list[str], Field(description="Requirements that an amendment has taken back.")] = []
     question: Text | None = None
     choices: Annotated[list[str], Field(max_length=20)] = []

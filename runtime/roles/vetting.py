@@ -23,7 +23,7 @@ class Vetted:
     """New or restated."""
     contracts: list[tuple[Contract, Mandate]]
     outdated: list[str]
-    """Verified contracts that served, or were held to, a requirement which an amendment has changed."""
+    """Verified contracts to take out: an amendment changed their requirement, or the last audit refuted it."""
 
 
 def vet(decision: Decision, state: State, plan: Plan) -> Vetted:
@@ -34,11 +34,12 @@ def vet(decision: Decision, state: State, plan: Plan) -> Vetted:
     requirements = {name: one for name, one in state.task.requirements.items() if name not in changed} | {
         one.id: one for one in stated
     }
-    outdated = _outdated(state, changed)
+    refuted = [name for name in decision.drop if name in state.contracts and _is_refuted(state, state.contracts[name])]
+    outdated = list(dict.fromkeys([*_outdated(state, changed), *refuted]))
     for name in decision.drop:
         _require(
-            name in state.contracts and state.contracts[name].status not in (*OPEN, "verified"),
-            f"`drop` takes contracts that did not land, which {name} is not",
+            name in outdated or (name in state.contracts and state.contracts[name].status not in (*OPEN, "verified")),
+            f"`drop` takes contracts that did not land or that the last audit refuted, which {name} is not",
         )
     _require(decision.action == "execute" or not decision.contracts, "only `execute` takes contracts")
     _require(decision.action != "ask" or decision.question, "`ask` needs a `question`")
@@ -99,6 +100,17 @@ def _outdated(state: State, changed: set[str]) -> list[str]:
         if (mandate := record.terms.mandate)
         and (changed.intersection(mandate.serves) or constraints.intersection(record.terms.spec.get("criteria", ())))
     ]
+
+
+def _is_refuted(state: State, record: Record) -> bool:
+    """Its checks may pin the very behaviour that the last audit refused, and would turn every mending away."""
+    assert state.task
+    if record.status != "verified" or not (mandate := record.terms.mandate):
+        return False
+    return any(
+        one.refutation and one.id in mandate.serves and mandate.round < one.since
+        for one in state.task.requirements.values()
+    )
 
 
 def _unserved(state: State, requirements: Mapping[str, Requirement], statuses: tuple[str, ...]) -> list[str]:

@@ -339,3 +339,10 @@ def test_nulls_are_left_out_a_note_outlasts_a_rejection_and_an_executor_hears_th
     run(team)
     assert answer("The first.", project=project.path).status == "completed"
     assert team.briefs["manager"][2]["your_last_note"] == "my note" and "The first." in str(team.briefs["executor"])
+
+
+def test_only_work_that_the_last_audit_refuted_can_be_dropped_with_its_checks(project, run):
+    wrong = order("wrong", ": > a", "a", "! test -s a", "a")
+    again = execute(MAKE_A, drop=["wrong"])
+    team = Team([execute(wrong, requirements=[A]), again, DONE, again, DONE])
+    assert (run(team).status, project.read("a")) == ("completed", "1\n") and "which wrong is not" in rejections(team)[0]
