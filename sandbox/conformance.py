@@ -42,6 +42,14 @@ def _refused(what: str) -> Iterator[None]:
     raise ProbeError(f"{what} was not refused")
 
 
+def _not_the_hosts(rig: Rig, path: str) -> str:
+    """A shell condition. An image may have a file of its own at the path."""
+    if "image" not in rig.sandbox.features:
+        return f"! [ -s {path} ]"
+    found = os.stat(path) if os.path.exists(path) else None
+    return f'[ "$(stat -L -c %d:%i {path})" != {found.st_dev}:{found.st_ino} ]' if found else "true"
+
+
 def processes_with(mark: str) -> list[int]:
     """The host's processes that have `mark` on their command line."""
     found = []
@@ -101,7 +109,8 @@ def host_is_hidden(rig: Rig) -> None:
         rig.holds('! [ -e "$S" ]', '! [ -e "$T" ]', "! [ -e live ]", S=f"{folder}/socket", T=str(rig.tree))
     spaces = {name: os.readlink(f"/proc/self/ns/{name}") for name in ("mnt", "pid", "net", "ipc", "uts")}
     rig.holds(*[f"[ \"$(readlink /proc/self/ns/{name})\" != '{ours}' ]" for name, ours in spaces.items()])
-    rig.holds("! [ -s /etc/shadow ]", "! [ -e /etc/ssl/private ]", '[ "$(ls /proc/self/fd | wc -l)" = 4 ]')
+    rig.holds(*[_not_the_hosts(rig, path) for path in ("/etc/shadow", "/etc/ssl/private")])
+    rig.holds('[ "$(ls /proc/self/fd | wc -l)" = 4 ]')
     wider = (Bind(str(rig.state.parent), "/data"), rig.snapshot())
     rig.holds("[ -d /data/state ]", "! [ -e /data/state/tree ]", "! [ -e /data/project/live ]", mounts=wider)
 
