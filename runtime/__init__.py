@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from .errors import MeaError
     from .plan import Check, Contract, Guard, Plan, Secret, Setup, Task
     from .planfile import load_plan
-    from .report import Report
+    from .reportmodels import Report
 
 __all__ = [
     "Check",
@@ -35,7 +35,7 @@ __all__ = [
     "undo",
 ]
 
-_MODULES = {"run": "api", "run_async": "api", "MeaError": "errors", "load_plan": "planfile", "Report": "report"}
+_MODULES = {"run": "api", "run_async": "api", "MeaError": "errors", "load_plan": "planfile", "Report": "reportmodels"}
 _MODULES |= dict.fromkeys(("amend", "answer", "apply", "cancel", "resume", "undo"), "control")
 
 

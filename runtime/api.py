@@ -12,7 +12,8 @@ from .grants import require
 from .home import project_root
 from .plan import Plan
 from .planfile import load_plan, parse_plan
-from .report import Report, load_report
+from .report import load_report
+from .reportmodels import Report
 from .session import Observer, Session
 from .tasks import run_blocking
 

@@ -11,7 +11,8 @@ from .errors import MeaError
 from .events import Asked, Ended
 from .home import RunFolder, find_run, project_root
 from .ledger import Ledger, read_state
-from .report import Report, load_report
+from .report import load_report
+from .reportmodels import Report
 from .resumption import Resumption
 from .session import Observer, Session
 from .state import State

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..sandbox.files import remove
 from .home import RunFolder
 from .ledger import read_log
-from .report import ContractReport, Report
+from .reportmodels import ContractReport, Report
 from .wording import tail
 
 OPENING = (

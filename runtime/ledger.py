@@ -41,7 +41,7 @@ _STATE_SHAPE = hashlib.sha256(
 D = TypeVar("D", bound=Data)
 
 
-def _encode(value: Data) -> bytes:
+def encode(value: object) -> bytes:
     """msgspec is several times faster, but only the standard library carries file names that are not valid Unicode."""
     try:
         return msgspec.json.encode(value)
@@ -82,7 +82,7 @@ def _reading(path: Path) -> Iterator[sqlite3.Connection]:
         raise DamagedLedgerError(path, str(error)) from None
 
 
-def _replay(path: Path) -> tuple[State, int, bytes]:
+def replay(path: Path) -> tuple[State, int, bytes]:
     """The state, with the number and hash of the last event. A checkpoint saves folding, never checking the chain."""
     with _reading(path) as db:
         at, seal, saved = db.execute("SELECT seq, seal, state FROM checkpoint").fetchone() or (0, b"", b"")
@@ -108,14 +108,19 @@ def _replay(path: Path) -> tuple[State, int, bytes]:
 
 
 def read_state(path: Path) -> State:
-    return _replay(path)[0]
+    return replay(path)[0]
 
 
 def read_lines(path: Path, after: int = 0) -> list[tuple[int, Line]]:
     """The events after the one numbered `after`, with their numbers."""
+    return [(seq, _decode(data, Line)) for seq, data in read_encoded(path, after, -1)]
+
+
+def read_encoded(path: Path, after: int, most: int) -> list[tuple[int, bytes]]:
+    """`read_lines`, as the JSON that is stored."""
     with _reading(path) as db:
-        rows = db.execute("SELECT seq, line FROM events WHERE seq > ? ORDER BY seq", (after,))
-        return [(seq, _decode(data, Line)) for seq, data in rows]
+        query = "SELECT seq, CAST(line AS BLOB) FROM events WHERE seq > ? ORDER BY seq LIMIT ?"
+        return db.execute(query, (after, most)).fetchall()
 
 
 def read_logs(path: Path, logs: Collection[str]) -> Iterator[tuple[str, bytes]]:
@@ -158,7 +163,7 @@ class Ledger:
         self._closing = False
         self._wake = threading.Condition()
         if path.exists():
-            self.state, self._seq, self._hash = _replay(path)
+            self.state, self._seq, self._hash = replay(path)
         self._checkpoint: tuple[int, bytes, bytes] | None = None
         self._checkpoint_seq = self._seq
         self._db: sqlite3.Connection | None = None
@@ -170,13 +175,13 @@ class Ledger:
         if self._error:
             raise self._error
         state = self.state if self._seq else None
-        event_id = digest(b"%d%s" % (state.session if state else 1, _encode(event)))
+        event_id = digest(b"%d%s" % (state.session if state else 1, encode(event)))
         if event_id in self._ids:
             return
         record = state.contracts.get(event.contract) if state and isinstance(event, AttemptEvent) else None
         parent = (record and record.last_event) or (state.last_event if state else None)
         line = Line(id=event_id, parent=parent, role=event.role, at=time.time(), event=event)
-        data = _encode(line)
+        data = encode(line)
         self.state = fold(state, line)
         self._ids.add(event_id)
         self._seq, self._hash = self._seq + 1, _chain(self._hash, data)
@@ -190,7 +195,7 @@ class Ledger:
                 self._take_checkpoint()
 
     def _take_checkpoint(self) -> None:
-        saved = _encode(self.state)
+        saved = encode(self.state)
         self._checkpoint_seq, self._checkpoint = self._seq, (self._seq, _chain(self._hash + _STATE_SHAPE, saved), saved)
 
     def together(self) -> contextlib.AbstractContextManager[object]:

@@ -9,31 +9,30 @@ from msgspec.structs import asdict
 from .events import Evidence, Execution, RunStatus, Status
 from .home import RunFolder
 from .ledger import read_logs, read_state
-from .reportmodels import ContractReport, Report
+from .reportmodels import Report
 from .state import OPEN, Attempt, Question, Record, State
 from .wording import tail
-
-__all__ = ["ContractReport", "Report"]
 
 
 def run_status(state: State, folder: RunFolder) -> RunStatus:
     return "interrupted" if state.status == "running" and not folder.has_driver() else state.status
 
 
-def load_report(folder: RunFolder, state: State | None = None) -> Report:
+def load_report(folder: RunFolder, state: State | None = None, *, contracts: bool = True) -> Report:
     # Asked first, so that a driver which ends in between is not taken for a dead one.
     driven = folder.has_driver()
     state = state or read_state(folder.ledger)
     status = "running" if driven and state.status == "running" else run_status(state, folder)
+    listed = state.contracts if contracts else {}
     at_fault = {
         name: state.execution_at_fault(record.attempts[-1])
-        for name, record in state.contracts.items()
+        for name, record in listed.items()
         if record.attempts and record.status != "verified"
     }
     logs = {name: execution.log for name, execution in at_fault.items() if execution and execution.log}
     outputs = {log: tail(output) for log, output in read_logs(folder.ledger, set(logs.values()))}
     opened, records = state.opened, state.contracts.values()
-    lapsed = set() if state.applied else {one.check for one in state.lapsed(time.time()) if one.tree == state.head}
+    lapsed = lapsed_checks(state)
     flaky = (runs[0].command for runs in state.evidence.values() if {"pass", "fail"} <= {e.verdict for e in runs})
     return Report.model_validate(
         {
@@ -60,11 +59,16 @@ def load_report(folder: RunFolder, state: State | None = None) -> Report:
             "cost": {role: asdict(spending) for role, spending in state.spending.items()},
             **_task(state),
             "contracts": [
-                _contract(state, record, status, outputs.get(logs.get(name, "")), lapsed)
-                for name, record in state.contracts.items()
+                contract_report(state, record, status, outputs.get(logs.get(name, "")), lapsed)
+                for name, record in listed.items()
             ],
         }
     )
+
+
+def lapsed_checks(state: State) -> set[str]:
+    """Those whose evidence on an unapplied head has expired."""
+    return set() if state.applied else {one.check for one in state.lapsed(time.time()) if one.tree == state.head}
 
 
 def _task(state: State) -> dict:
@@ -108,7 +112,7 @@ def contract_status(record: Record, run: RunStatus) -> Status:
     return "pending" if record.status == "running" and run != "running" else record.status
 
 
-def _contract(state: State, record: Record, run: RunStatus, output: str | None, lapsed: set[str]) -> dict:
+def contract_report(state: State, record: Record, run: RunStatus, output: str | None, lapsed: set[str]) -> dict:
     verified = record.status == "verified"
     stale = verified and bool(lapsed) and not lapsed.isdisjoint(record.lasting)
     return {

@@ -80,6 +80,11 @@ class Record(Data, kw_only=True):
     """How many it had before the user last said to run it again, whatever those did outside."""
     last_event: str | None = None
 
+    def span(self, number: int | None = None) -> tuple[str, str] | None:
+        """The trees before and after one attempt, or else the last whose change was captured."""
+        attempts = (one for one in reversed(self.attempts) if number in (None, one.number))
+        return next(filter(None, ((one.base, one.branch) if one.branch else one.captured for one in attempts)), None)
+
     def standing_effect(self) -> Effect | None:
         """What it may have done outside that no compensation has taken back, and no inquiry has ruled out."""
         executed = next((attempt for attempt in reversed(self.attempts[self.forgiven :]) if not attempt.inquiry), None)

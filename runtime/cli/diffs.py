@@ -24,7 +24,7 @@ _LINE_LENGTHS = (string.ascii_uppercase + string.ascii_lowercase).encode()
 
 def show_diff(subject: Subject, number: int | None, *, as_json: bool) -> None:
     state = subject.state
-    spans = [span for record in subject.records if (span := _span(record, number))]
+    spans = [span for record in subject.records if (span := record.span(number))]
     if subject.records and not spans:
         raise MeaError(_why_none(subject.records[0], number))
     spans = spans or [(state.start, state.head)]
@@ -60,12 +60,6 @@ def _with_binary(store: Store, piece: bytes) -> bytes:
 
 def _decoded(text: bytes) -> str:
     return text.decode(errors="surrogateescape")
-
-
-def _span(record: Record, number: int | None) -> tuple[str, str] | None:
-    """The trees before and after the last attempt whose change was captured."""
-    spans = ((one.base, one.branch) if one.branch else one.captured for one in reversed(attempts_of(record, number)))
-    return next(filter(None, spans), None)
 
 
 def _why_none(record: Record, number: int | None) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..events import Evidence, Status
 from ..home import RunFolder, runs
 from ..ledger import read_log
-from ..report import ContractReport, Report
+from ..reportmodels import ContractReport, Report
 from ..state import State
 from ..wording import UNDONE, count, quoted, some, tail
 from .output import Row, column, duration, padded, style_of

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import os
 import threading
 import time
@@ -10,16 +9,13 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
-import msgspec
-
 from ...sandbox.store import Store
 from ...sandbox.trees import Trees
-from ..cli.diffs import _span
 from ..events import Evidence, RunStatus
 from ..home import RunFolder
-from ..ledger import _reading, _replay, read_log
+from ..ledger import read_encoded, read_log, replay
 from ..patch import patch
-from ..report import _contract, contract_status, load_report
+from ..report import contract_report, contract_status, lapsed_checks, load_report
 from ..state import Attempt, Record, State
 from .shapes import Detail, Diff, Graph, Log, Overview, Row, Run, Span
 
@@ -28,21 +24,9 @@ MAX_PATCH = 4 * 2**20
 _KEPT = 8
 
 
-def encoded(document: Any) -> bytes:
-    try:
-        return msgspec.json.encode(document)
-    except UnicodeEncodeError:
-        # Only the standard library carries file names that are not valid Unicode.
-        return json.dumps(document).encode()
-
-
 def events_after(folder: RunFolder, seq: int, most: int) -> list[tuple[int, bytes]]:
     """As the ledger holds them, which is JSON."""
-    if not folder.ledger.exists():
-        return []
-    with _reading(folder.ledger) as db:
-        query = "SELECT seq, CAST(line AS BLOB) FROM events WHERE seq > ? ORDER BY seq LIMIT ?"
-        return db.execute(query, (seq, most)).fetchall()
+    return read_encoded(folder.ledger, seq, most) if folder.ledger.exists() else []
 
 
 class Reading:
@@ -50,7 +34,7 @@ class Reading:
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
-        self.state, self.seq, _ = _replay(folder.ledger)
+        self.state, self.seq, _ = replay(folder.ledger)
         self.records = list(self.state.contracts.values())
 
     @functools.cached_property
@@ -60,28 +44,20 @@ class Reading:
     def overview(self, run: Run, actions: list[str]) -> Overview:
         state, live = self.state, run["status"] == "running" and not run["queued"]
         status = run["status"] if live or not run["queued"] else state.status
-        lapsed = self._lapsed()
+        lapsed = lapsed_checks(self.state)
         return {
             "run": run,
             "seq": self.seq,
             "now": time.time(),
             "actions": actions,
-            "report": self._heading(),
+            "report": load_report(self.folder, state, contracts=False).model_dump(exclude={"contracts"}),
             "rows": [_row(record, status, lapsed) for record in self.records],
             "spans": list(_spans(state, live and state.status == "running")),
         }
 
-    def _heading(self) -> dict[str, Any]:
-        state = msgspec.structs.replace(self.state, contracts=_Unlisted(self.state.contracts))
-        return load_report(self.folder, state).model_dump(exclude={"contracts"})
-
-    def _lapsed(self) -> set[str]:
-        state = self.state
-        return set() if state.applied else {one.check for one in state.lapsed(time.time()) if one.tree == state.head}
-
     def detail(self, position: int, status: RunStatus) -> Detail:
         record = self.records[position]
-        report = _contract(self.state, record, status, None, self._lapsed())
+        report = contract_report(self.state, record, status, None, lapsed_checks(self.state))
         # The page does not show `env`, so one that is shared must not carry it unseen.
         spec = {key: value for key, value in record.terms.spec.items() if key != "env"}
         return {"position": position, "spec": spec, "report": report}
@@ -104,7 +80,7 @@ class Reading:
 
     def diff_in(self, trees: Trees, position: int | None, attempt: int | None) -> Diff:
         """Of the whole run, or of what one contract did or tried. It is cut between files."""
-        span = (self.state.start, self.state.head) if position is None else _span(self.records[position], attempt)
+        span = (self.state.start, self.state.head) if position is None else self.records[position].span(attempt)
         if span is None:
             return {"changed": [], "patch": "", "cut": False}
         text, cut = bytearray(), False
@@ -138,13 +114,6 @@ class Readings:
             if len(self._kept) > _KEPT:
                 self._kept.popitem(last=False)
         return reading
-
-
-class _Unlisted(dict[str, Record]):
-    """Contracts that can be looked up and counted, but that a report does not list."""
-
-    def items(self) -> Any:
-        return ()
 
 
 def _row(record: Record, run: RunStatus, lapsed: set[str]) -> Row:

@@ -9,6 +9,7 @@ from fastapi.responses import StreamingResponse
 from ...adapters.registry import OWN
 from ..events import RunStatus
 from ..home import RunFolder
+from ..ledger import encode
 from ..livelogs import read_live
 from ..report import load_report
 from ..reportmodels import Report
@@ -16,7 +17,7 @@ from ..resumption import Resumption
 from . import requests, shapes
 from .desk import Desk
 from .errors import NotFoundError
-from .reading import Reading, encoded, log_of
+from .reading import Reading, log_of
 from .stream import events
 
 _PROBLEM = {"model": shapes.Problem, "description": "Refused, with the reason."}
@@ -25,7 +26,7 @@ router = APIRouter(prefix="/api", responses={"4XX": _PROBLEM})
 
 
 def document(content: Any, status: int = 200) -> Response:
-    return Response(encoded(content), status, media_type="application/json")
+    return Response(encode(content), status, media_type="application/json")
 
 
 async def _desk(request: Request) -> Desk:

@@ -5,8 +5,9 @@ from collections.abc import AsyncIterator
 
 from ..errors import MeaError
 from ..home import RunFolder
+from ..ledger import encode
 from .desk import Desk
-from .reading import encoded, events_after
+from .reading import events_after
 
 _AT_ONCE = 500
 _POLL_SECONDS = 0.2
@@ -33,7 +34,7 @@ async def events(desk: Desk, folder: RunFolder, seq: int) -> AsyncIterator[bytes
             yield b"".join(b"id: %d\ndata: %s\n\n" % row for row in rows)
         elif not active:
             if folder.path.exists():
-                yield b"event: end\ndata: %s\n\n" % encoded(await asyncio.to_thread(desk.catalogue.describe, folder))
+                yield b"event: end\ndata: %s\n\n" % encode(await asyncio.to_thread(desk.catalogue.describe, folder))
             return
         elif (quiet := quiet + 1) % _QUIET_POLLS == 0:
             yield b":\n\n"
