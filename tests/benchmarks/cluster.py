@@ -22,7 +22,7 @@ def started(folder, workers=2, cpus=1):
     return cluster
 
 
-def overhead(folder, contracts=400, warm=100, rounds=5):
+def overhead(folder, contracts=200, warm=50, rounds=5):
     """The time for each contract, two at a time, once the first `warm` have landed."""
     cluster, times = started(folder), {"embedded": [], "local": [], ADDRESS: []}
     plan = cluster.plan(contract("e", "sed -i s/old/new/ {item}", ["{item}"], "grep -q new {item}", each="*/*"))

@@ -144,9 +144,9 @@ def effect_then_death(cluster):
         driver = cluster.start(cluster.project("effect"), "run", plan, "--ray", ADDRESS, "--accept-grants")
         (worker,) = until(lambda: [worker for worker in cluster.workers if worker.running("sleep 997")])
         worker.running("ray::_Actor")[0].kill()
-        (found,) = cluster.finish(driver)["contracts"]
+        (found,) = cluster.finish(driver, status=1)["contracts"]
         server.shutdown()
-    assert [(one["cause"], one["inquiry"]) for one in found["attempts"]] == [("lost", False), (None, True)]
+    assert [(one["cause"], one["inquiry"]) for one in found["attempts"]] == [("lost", False), ("inconclusive", True)]
     assert requests == ["/act"]
 
 
