@@ -138,6 +138,7 @@ class Worker:
             job.image,
             gpus=job.gpus,
             terminal=job.terminal,
+            alone=bool(job.secrets),
         )
         started = time.time()
         with self._printing.under(job.live) as show:
