@@ -13,7 +13,7 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict
 
 from .errors import MeaError
-from .report import Report
+from .reportmodels import Report
 
 
 class JobResult(BaseModel):

@@ -80,8 +80,7 @@ def as_text(store: Store, entry: Entry) -> bytes | None:
 
 
 def _lines(texts: list[bytes]) -> bytes | None:
-    import pygit2
-    from pygit2.enums import FileMode, ObjectType
+    from .libgit import pygit2
 
     with tempfile.TemporaryDirectory(prefix="mea-merge-") as folder:
         objects = pygit2.Odb()
@@ -89,8 +88,8 @@ def _lines(texts: list[bytes]) -> bytes | None:
         repository = pygit2.Repository()
         repository.set_odb(objects)
         # pygit2 decodes the result as UTF-8. Going through Latin-1 carries any bytes there and back.
-        ids = [objects.write(ObjectType.BLOB, text.decode("latin-1").encode()) for text in texts]
-        base, ours, theirs = (pygit2.IndexEntry("file", oid, FileMode.BLOB) for oid in ids)
+        ids = [objects.write(pygit2.enums.ObjectType.BLOB, text.decode("latin-1").encode()) for text in texts]
+        base, ours, theirs = (pygit2.IndexEntry("file", oid, pygit2.enums.FileMode.BLOB) for oid in ids)
         result = repository.merge_file_from_index(base, ours, theirs, use_deprecated=False)
     assert not isinstance(result, str)
     return result.contents.encode("latin-1") if result.automergeable else None

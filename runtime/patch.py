@@ -63,8 +63,7 @@ def _quoted(path: str) -> bytes:
 
 
 def _hunks(old: bytes, new: bytes) -> bytes:
-    import pygit2
-    from pygit2.enums import DiffOption
+    from .libgit import pygit2
 
-    data = pygit2.Patch.create_from(old, new, flag=DiffOption.FORCE_TEXT).data
+    data = pygit2.Patch.create_from(old, new, flag=pygit2.enums.DiffOption.FORCE_TEXT).data
     return data[data.index(b"\n@@ ") + 1 :]

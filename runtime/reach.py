@@ -47,7 +47,7 @@ def _variables(keys: Sequence[Key], passage: Passage) -> dict[str, str]:
 
 def _run_masked(sandbox: Sandbox, launch: Launch, stop: Stop | None, mask: Mask) -> Outcome:
     """Masked before long output is cut, since the cut could leave most of a secret."""
-    masking, kept = Masking(mask), Output()
+    masking, kept = Masking(mask, prompt=True), Output()
 
     def take(piece: bytes) -> None:
         kept.add(piece := masking.feed(piece))

@@ -5,6 +5,8 @@ import os
 
 import pytest
 
+import isolated
+from commandline import MEA
 from mea.runtime import Contract, MeaError, Plan, run, run_async
 from mea.runtime.home import find_run
 from mea.runtime.ledger import read_lines, read_state
@@ -283,3 +285,8 @@ def test_a_command_of_plain_words_behaves_as_in_a_shell(project):
     report = project.run(*(contract(command, command, "made") for command in commands))
     assert [c.attempts[0].exit_code for c in report.contracts] == [0, 0, 0, 127, 126, 3]
     assert project.read("made") == "a=b\n" and "missing-program" in report.contracts[3].output
+
+
+def test_lines_merge_on_a_machine_without_certificates(tmp_path):
+    demo = ["sh", "-c", 'mount -t tmpfs tmpfs /etc/ssl && exec "$@"', "sh", *MEA, "demo"]
+    assert (done := isolated.run(demo, tmp_path)).returncode == 0, done.stderr
