@@ -55,7 +55,7 @@ class Workers:
         self.busy = self.cpu = 0.0
 
     async def submit(self, job):
-        seconds, path = job.argv[-1].split()
+        seconds, path = job.argv
         async with self._free:
             started = asyncio.get_running_loop().time()
             await asyncio.sleep(float(seconds))
