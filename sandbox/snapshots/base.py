@@ -10,8 +10,6 @@ import time
 from pathlib import Path
 from typing import TextIO
 
-import psutil
-
 from .. import checkout
 from ..files import locked, remove
 from ..store import EMPTY, Entry
@@ -127,7 +125,7 @@ def link_large(trees: Trees, objects: Path, oid: str) -> None:
 
 def _read_state(folder: Path) -> dict:
     """A base is never synced to disk, so one from before the last boot is not trusted."""
-    boot = psutil.boot_time()
+    boot = time.time() - time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
     try:
         state = json.loads((folder / "state").read_bytes())
         if abs(state["boot"] - boot) < 5:

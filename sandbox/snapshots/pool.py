@@ -78,7 +78,9 @@ class Snapshots:
         self._lock = threading.Lock()
         (folder / "scratch").mkdir(exist_ok=True)
         with locked(folder / "scratch.lock"):
-            reclaim(folder / "scratch")
+            # A long run leaves much behind, and its resume should not wait for that.
+            self._reclaiming = threading.Thread(target=_remove_claimed, args=(_claim_abandoned(folder / "scratch"),))
+            self._reclaiming.start()
             self._scratch = Path(tempfile.mkdtemp(dir=folder / "scratch"))
             self._owner = os.open(self._scratch, os.O_RDONLY)
             fcntl.flock(self._owner, fcntl.LOCK_EX)
@@ -160,15 +162,31 @@ class Snapshots:
             removal.wait()
         remove(self._scratch)
         os.close(self._owner)
+        self._reclaiming.join()
 
 
 def reclaim(scratch: Path) -> None:
-    """Remove the scratch of processes that are gone: a live one holds a lock on its folder."""
+    """Remove the scratch of processes that are gone."""
+    _remove_claimed(_claim_abandoned(scratch))
+
+
+def _claim_abandoned(scratch: Path) -> list[tuple[Path, int]]:
+    """A live process holds a lock on its folder. Each other folder comes with the descriptor that now locks it."""
+    claimed = []
     for folder in scratch.iterdir():
-        with contextlib.suppress(BlockingIOError, FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError):
             descriptor = os.open(folder, os.O_RDONLY)
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                remove(folder)
-            finally:
+                claimed.append((folder, descriptor))
+            except BlockingIOError:
                 os.close(descriptor)
+    return claimed
+
+
+def _remove_claimed(claimed: list[tuple[Path, int]]) -> None:
+    for folder, descriptor in claimed:
+        # What can't be removed now is found again by the next run.
+        with contextlib.suppress(OSError):
+            remove(folder)
+        os.close(descriptor)
