@@ -3,7 +3,9 @@
 import os
 import shutil
 import stat
+import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 _FOLDER, _REPLACED = (0, 0), (-1, -1)
 LARGE = 2000
 """From this many files on, it pays to fill a copy with helpers and to ask the kernel where a command has been."""
+_ONE_AT_A_TIME = threading.Lock()
+"""Two threads that walk large folders at once spend most of their time passing the interpreter's lock."""
 
 
 class Watch:
@@ -34,8 +38,8 @@ class Watch:
         self._latest = 0
         self.notices: Notices | None = None
 
-    def note(self, path: str) -> None:
-        """Record what mea just put at a path, after its parent."""
+    def note(self, path: str) -> bool:
+        """Record what mea just put at a path, after its parent. Returns whether it is a folder."""
         parent, _, name = path.rpartition("/")
         st = os.lstat(f"{self._folder}/{path}")
         if self.notices:
@@ -45,6 +49,7 @@ class Watch:
         else:
             self._known[parent][name] = (st.st_ino, st.st_ctime_ns)
             self._latest = max(self._latest, st.st_ctime_ns)
+        return stat.S_ISDIR(st.st_mode)
 
     def forget(self, path: str) -> None:
         parent, _, name = path.rpartition("/")
@@ -173,9 +178,20 @@ class Mirror:
         self._source = source
         self._watch = Watch(folder)
         os.makedirs(folder, checkout.FOLDER_MODE)
-        for name in os.listdir(source):
-            self._restore(name)
+        # cp is several times faster, but as root it would keep another user's ownership.
+        copied = os.geteuid() != 0 or os.stat(source).st_uid == 0
+        if copied and subprocess.run(["cp", "-RPp", f"{source}/.", folder], capture_output=True).returncode:
+            copied = False
+            remove(folder)
+            os.mkdir(folder, checkout.FOLDER_MODE)
+        with _ONE_AT_A_TIME:
+            for name in os.listdir(folder if copied else source):
+                self._note(name) if copied else self._restore(name)
         self._watch.settle()
+
+    def _note(self, path: str) -> None:
+        for name in os.listdir(f"{self.folder}/{path}") if self._watch.note(path) else ():
+            self._note(f"{path}/{name}")
 
     def _restore(self, path: str) -> None:
         source, target = f"{self._source}/{path}", f"{self.folder}/{path}"
@@ -197,7 +213,8 @@ class Mirror:
 
     def reset(self) -> list[str]:
         """Undo the command's writes, and return where they were."""
-        touched = list(self._watch.touched())
+        with _ONE_AT_A_TIME:
+            touched = list(self._watch.touched())
         for path in touched:
             remove(f"{self.folder}/{path}")
             self._watch.forget(path)

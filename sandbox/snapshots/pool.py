@@ -49,6 +49,8 @@ class Snapshot:
     _view: View
     _slot: Slot
     _layers: dict[str, Mirror | str]
+    captured: bool = False
+    """Capturing has reset its mirrors."""
 
     def capture(self, skip: Skip) -> Capture:
         """What the command made of the tree. Call it once the sandbox is dead."""
@@ -56,6 +58,7 @@ class Snapshot:
         for path, layer in self._layers.items():
             written = layer.reset() if isinstance(layer, Mirror) else _files_under(f"{layer}/upper")
             found.dropped.extend(f"{path}/{inner}" for inner in written)
+        self.captured = True
         return found
 
 
@@ -103,11 +106,14 @@ class Snapshots:
             else:
                 make_scratch(layer)
                 mounts.append(Overlay((shown[path],), target, layer))
-        yield Snapshot(tuple(mounts), self._trees, view, slot, layers)
+        yield (snapshot := Snapshot(tuple(mounts), self._trees, view, slot, layers))
         if view.writable:
             slot.reset()
         for layer in layers.values():
-            layer.reset() if isinstance(layer, Mirror) else clear_scratch(layer)
+            if not isinstance(layer, Mirror):
+                clear_scratch(layer)
+            elif not snapshot.captured:
+                layer.reset()
         with self._lock:
             self._idle[kind, base].append(slot)
             for path, layer in layers.items():
@@ -157,7 +163,8 @@ class Snapshots:
         for slot in self._large:
             slot.close()
         # Side by side. Whatever they leave is removed below.
-        commands = [["rm", "-rf", "--", slot.folder] for slot in self._large]
+        mirrors = [layer for layers in self._idle_layers.values() for layer in layers if isinstance(layer, Mirror)]
+        commands = [["rm", "-rf", "--", copy.folder] for copy in (*self._large, *mirrors)]
         for removal in [subprocess.Popen(argv, stderr=subprocess.DEVNULL) for argv in commands]:
             removal.wait()
         remove(self._scratch)
