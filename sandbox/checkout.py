@@ -22,15 +22,18 @@ Clock = Callable[[str, Entry], int]
 """The modification time to give an entry at a path."""
 
 
-def write(store: Store, path: str, entry: Entry, mtime: int, data: bytes | None = None) -> None:
-    """Create one file, link or empty folder where nothing is. `data` saves reading a file from the store."""
+def write(store: Store, path: str, entry: Entry, mtime: int, data: bytes | None = None, at: int | None = None) -> None:
+    """Create one file, link or empty folder where nothing is.
+
+    `data` saves reading a file from the store, and `at`, an open folder for `path` to start from, saves finding it.
+    """
     if entry.is_folder:
-        os.mkdir(path, FOLDER_MODE)
+        os.mkdir(path, FOLDER_MODE, dir_fd=at)
     elif entry.is_link:
-        os.symlink(os.fsdecode(store.read(entry.id)), path)
-        os.utime(path, (mtime, mtime), follow_symlinks=False)
+        os.symlink(os.fsdecode(store.read(entry.id)), path, dir_fd=at)
+        os.utime(path, (mtime, mtime), dir_fd=at, follow_symlinks=False)
     else:
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=at)
         try:
             for chunk in (data,) if data else store.chunks(entry.id):
                 while chunk:
@@ -87,8 +90,13 @@ def filling(trees: Trees, folder: str, tree: str, mtime: int, lock: int) -> Iter
 def _fill(trees: Trees, folder: str, tree: str, mtime: int, *, mine: bool) -> None:
     """Whoever makes a folder writes its files, so processes share the work without talking."""
     entries = trees.listing(tree).items()
-    for name, entry, data in trees.store.with_bytes(item for item in entries if mine and not item[1].is_folder):
-        write(trees.store, f"{folder}/{name}", entry, mtime, data)
+    if mine:
+        at = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            for name, entry, data in trees.store.with_bytes(item for item in entries if not item[1].is_folder):
+                write(trees.store, name, entry, mtime, data, at)
+        finally:
+            os.close(at)
     for name, entry in entries:
         if entry.is_folder:
             try:

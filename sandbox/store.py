@@ -69,6 +69,7 @@ class Store:
         self._pending: dict[str, bytes] = {EMPTY: b""}
         self._pending_bytes = 0
         self._unsynced: list[Path] = []
+        self._folded = 0
         self._use = (folder / "users.lock").open("a")
         fcntl.flock(self._use, fcntl.LOCK_SH)
         self._db = sqlite3.connect(folder / "objects.db", timeout=600, check_same_thread=False)
@@ -201,9 +202,18 @@ class Store:
         with self._lock:
             self.flush()
             large, self._unsynced = self._unsynced, []
+        log = self.folder / "objects.db-wal"
         # SQLite syncs when it checkpoints, so all that is still unsynced is in its log.
-        for path in [*large, self._large, self.folder / "objects.db-wal"]:
+        for path in [*large, self._large, log]:
             fsync(path)
+        # After an import, so that closing need not wait for this.
+        if log.stat().st_size > self._folded + _PENDING_LIMIT:
+            self._folded = log.stat().st_size
+            with (
+                contextlib.closing(sqlite3.connect(self.folder / "objects.db", timeout=0)) as db,
+                contextlib.suppress(sqlite3.OperationalError),
+            ):
+                db.execute("PRAGMA wal_checkpoint(PASSIVE)")
 
     def close(self) -> None:
         with self._lock, self._use, contextlib.closing(self._db):

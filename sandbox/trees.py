@@ -21,7 +21,9 @@ FOLDER = Entry(stat.S_IFDIR, EMPTY)
 Edits = Mapping[str, Entry | None]
 
 _RECORD = re.compile(rb"[0-7]+ ([^\0]+)\0.{20}", re.DOTALL)
-_CACHED_RECORDS = 400_000
+_CACHED_RECORDS = 300_000
+_TREE_WEIGHT = 16
+"""What a cached tree costs beside its records, counted in records."""
 
 
 class Change(NamedTuple):
@@ -73,9 +75,9 @@ class Trees:
         with self._lock:
             if tree not in self._cache:
                 self._cache[tree] = records
-                self._cached += len(records) + 1
+                self._cached += len(records) + _TREE_WEIGHT
             while self._cached > _CACHED_RECORDS and len(self._cache) > 16:
-                self._cached -= len(self._cache.popitem(last=False)[1]) + 1
+                self._cached -= len(self._cache.popitem(last=False)[1]) + _TREE_WEIGHT
 
     def listing(self, tree: str) -> dict[str, Entry]:
         return {name: _entry(record) for name, record in self._records(tree).items()}
