@@ -24,6 +24,7 @@ FORMAT = 1
 LARGE = 1 << 20
 """Files above this many bytes are never held whole in memory."""
 _PENDING_LIMIT = 4 << 20
+_RECENT_LIMIT = 32 << 20
 _QUERY_IDS = 64
 
 
@@ -68,6 +69,9 @@ class Store:
         self._lock = threading.RLock()
         self._pending: dict[str, bytes] = {EMPTY: b""}
         self._pending_bytes = 0
+        # What an import has just flushed is read again at once, for the base.
+        self._recent: dict[str, bytes] = {}
+        self._room = _RECENT_LIMIT
         self._unsynced: list[Path] = []
         self._folded = 0
         self._use = (folder / "users.lock").open("a")
@@ -153,9 +157,11 @@ class Store:
         """Each named entry with what `small` gives for it, in far fewer queries."""
         entries = iter(entries)
         while batch := list(itertools.islice(entries, _QUERY_IDS)):
-            query = f"SELECT id, data FROM objects WHERE id IN ({','.join('?' * len(batch))})"
-            with self._lock:
-                found = dict(self._db.execute(query, [entry.id for _, entry in batch]))
+            found = self._recent
+            if not all(entry.id in found for _, entry in batch):
+                query = f"SELECT id, data FROM objects WHERE id IN ({','.join('?' * len(batch))})"
+                with self._lock:
+                    found = dict(self._db.execute(query, [entry.id for _, entry in batch]))
             for name, entry in batch:
                 yield name, entry, found.get(entry.id) or self.small(entry.id)
 
@@ -195,6 +201,9 @@ class Store:
             if self._pending:
                 with self._db:
                     self._db.executemany("INSERT OR IGNORE INTO objects VALUES (?, ?)", self._pending.items())
+                self._room -= self._pending_bytes
+                if self._room > 0:
+                    self._recent |= self._pending
                 self._pending, self._pending_bytes = {}, 0
 
     def sync(self) -> None:
@@ -202,6 +211,7 @@ class Store:
         with self._lock:
             self.flush()
             large, self._unsynced = self._unsynced, []
+            self._recent, self._room = {}, 0
         log = self.folder / "objects.db-wal"
         # SQLite syncs when it checkpoints, so all that is still unsynced is in its log.
         for path in [*large, self._large, log]:

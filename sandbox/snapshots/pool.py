@@ -24,6 +24,7 @@ from .repository import OBJECTS
 
 MOVABLE_LIMIT = 256
 """With more entries than this in folders that may be renamed, a warm copy is cheaper than filling an upper layer."""
+_REMOVERS = 4
 
 Slot = OverlaySlot | CopySlot
 
@@ -163,8 +164,8 @@ class Snapshots:
         for slot in self._large:
             slot.close()
         # Side by side. Whatever they leave is removed below.
-        mirrors = [layer for layers in self._idle_layers.values() for layer in layers if isinstance(layer, Mirror)]
-        commands = [["rm", "-rf", "--", copy.folder] for copy in (*self._large, *mirrors)]
+        folders = list(self._scratch.iterdir())
+        commands = [["rm", "-rf", "--", *folders[n::_REMOVERS]] for n in range(min(_REMOVERS, len(folders)))]
         for removal in [subprocess.Popen(argv, stderr=subprocess.DEVNULL) for argv in commands]:
             removal.wait()
         remove(self._scratch)
