@@ -1,17 +1,36 @@
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from mea.sandbox.files import remove
+from mea.sandbox.protocol import SandboxError
+from mea.sandbox.remedies import provide
 from projects import Folder
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Where bubblewrap is missing, mea would unpack it anew for each test's state folder, and some have no network."""
+    if not shutil.which("bwrap"):
+        folder = Path(tempfile.mkdtemp(prefix="mea-tools-"))
+        config.add_cleanup(lambda: remove(folder))
+        try:
+            program = Path(provide(folder))
+        except SandboxError as error:
+            raise pytest.UsageError(str(error)) from None
+        for path in (folder, program.parent):
+            path.chmod(0o755)
+        os.environ["PATH"] += f"{os.pathsep}{program.parent}"
 
 
 @pytest.fixture(autouse=True)

@@ -74,7 +74,8 @@ def isolate(settings):
         rival = "" if settings.alone else os.path.abspath(settings.rival or installed(folder / "rival"))
         (programs := folder / "agent/bin").mkdir(parents=True)
         shutil.copy(Path(__file__).with_name("agent.sh"), programs / "claude")
-        env = {"PATH": f"{programs}:/usr/bin:/bin:/usr/sbin:/sbin", "ANTHROPIC_API_KEY": "sk-made-up"}
+        bwrap = os.path.dirname(shutil.which("bwrap") or "/usr/bin/bwrap")
+        env = {"PATH": f"{programs}:/usr/bin:/bin:/usr/sbin:/sbin:{bwrap}", "ANTHROPIC_API_KEY": "sk-made-up"}
         argv = [sys.executable, Path(__file__).resolve(), *sys.argv[1:], "--rival", rival, "--inside", folder]
         done = isolated.run(argv, folder / "home", env=env, timeout=None)
     finally:

@@ -231,6 +231,8 @@ def with_faults(folder):
     gates[1].give()
 
     until(lambda: len(second.running("sleep 992")) == len(third.running("sleep 992")) == 2)
+    # Events are committed in groups, so a command can be running an instant before the ledger says so.
+    until(lambda: len(read_state(runs(project.path)[0].ledger).with_status("running")) == 4)
     driver.kill()
     until(lambda: not second.running("sleep 992") and not third.running("sleep 992"))
     gates[2].give()

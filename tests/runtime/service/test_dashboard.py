@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 
 import pytest
 from playwright.sync_api import expect
@@ -21,6 +22,8 @@ expect.set_options(timeout=60_000)
 
 @pytest.fixture(scope="module")
 def browser():
+    if not shutil.which("chromium"):
+        pytest.skip("needs Chromium, as `chromium` on PATH")
     with chromium() as running:
         yield running
 
