@@ -41,7 +41,7 @@ def admit(plan: Plan, options: Options, project: str, sandbox: Sandbox) -> None:
 
 
 def _admit_agents(plan: Plan, options: Options, sandbox: Sandbox) -> None:
-    from .agentaccess import require_installed, resolve
+    from .agents.access import require_installed, resolve
     from .roles.settings import in_use
 
     on_this_host = sandbox.name == "bwrap" and options.ray in (None, "local") and "image" not in features(plan, options)

@@ -11,7 +11,7 @@ from ..sandbox.protocol import Launch, Outcome, Sandbox, Stop
 from .secrets import Key
 
 if TYPE_CHECKING:
-    from .agentrun import AgentRequest, AgentResult
+    from .agents.run import AgentRequest, AgentResult
 
 
 def run_with(
@@ -69,7 +69,7 @@ def agent_with(
     keys: Sequence[Key],
 ) -> "AgentResult":
     """`run_with` for an agent. Its events take the place of its output for `launch.on_output`."""
-    from .agentrun import run_agent
+    from .agents.run import run_agent
 
     mask, show = mask_for(keys), launch.on_output
     request = replace(

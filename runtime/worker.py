@@ -21,7 +21,7 @@ from .reach import agent_with, mask_for, run_with
 from .secrets import Key
 
 if TYPE_CHECKING:
-    from .agentrun import AgentRequest, AgentResult
+    from .agents.run import AgentRequest, AgentResult
 
 GRACE = 3
 """Seconds that a cancelled command has to end by itself."""

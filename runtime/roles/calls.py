@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from ...adapters.protocol import Role, Settings
-from ..agentaccess import resolve
-from ..agentrun import AgentRequest
+from ..agents.access import resolve
+from ..agents.run import AgentRequest
 from ..errors import MeaError
 from ..events import Execution, Spending, Spent
 from ..worker import Job, Result

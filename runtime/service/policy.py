@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..agentaccess import resolve
+from ..agents.access import resolve
 from ..errors import MeaError
 from ..grants import Grants, is_accepted, is_below
 from ..home import home, project_root

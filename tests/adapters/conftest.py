@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import scripted
-from mea.runtime.agentaccess import adapter_for, resolve
-from mea.runtime.agentrun import AgentRequest, run_agent
+from mea.runtime.agents.access import adapter_for, resolve
+from mea.runtime.agents.run import AgentRequest, run_agent
 from mea.sandbox.backends import open_sandbox
 from mea.sandbox.gateway import Gateway
 from mea.sandbox.protocol import Bind, Launch

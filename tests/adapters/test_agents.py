@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from mea.adapters.protocol import ENTER, McpServer
-from mea.runtime.agenttext import TRAJECTORY_LIMIT
+from mea.runtime.agents.text import TRAJECTORY_LIMIT
 from mea.sandbox.protocol import Stop
 from scripted import CACHED, INPUT, KEY, OUTPUT, Call, Model, Refuse, Reply, Run, Say, Stall, Status, steps
 

@@ -13,7 +13,7 @@ from mea.adapters.protocol import Access, End, Event, Settings, Task
 from mea.adapters.registry import OWN, find
 from mea.adapters.values import record
 from mea.adapters.wires import Response, retry_after
-from mea.runtime.agenttext import TRAJECTORY_LIMIT, Trajectory, json_in
+from mea.runtime.agents.text import TRAJECTORY_LIMIT, Trajectory, json_in
 
 JUNK = [None, True, -1, 1e999, 10**400, "", "\ud800", "text", [], [[]], [None], {}, {"type": []}, [{"type": "text"}]]
 BLOCKS = [

@@ -13,8 +13,8 @@ from dataclasses import replace
 import pytest
 
 from mea.adapters.protocol import TEXT_LIMIT, McpServer, Prices, Settings
-from mea.runtime.agentaccess import require_installed, resolve
-from mea.runtime.agentrun import AgentRequest
+from mea.runtime.agents.access import require_installed, resolve
+from mea.runtime.agents.run import AgentRequest
 from mea.runtime.errors import MeaError
 from mea.sandbox.gateway import Handle
 from mea.sandbox.protocol import Stop

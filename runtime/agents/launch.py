@@ -4,9 +4,9 @@ import os
 import shlex
 from dataclasses import replace
 
-from ..adapters.protocol import DESK, ENTER, Invocation, Role, Task
-from ..sandbox.protocol import Bind, Launch, Mount, Overlay
-from ..sandbox.toolchain import inside
+from ...adapters.protocol import DESK, ENTER, Invocation, Role, Task
+from ...sandbox.protocol import Bind, Launch, Mount, Overlay
+from ...sandbox.toolchain import inside
 
 # The project's own programs come first on PATH, where one could stand in for the agent, its interpreter or its git.
 _LEAVE_PROJECT = f"""

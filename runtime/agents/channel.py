@@ -12,10 +12,10 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
-from ..adapters.protocol import TEXT_LIMIT
-from ..adapters.values import record
-from ..adapters.wires import retry_after
-from ..sandbox.protocol import Launch, Outcome, Sandbox, Stop
+from ...adapters.protocol import TEXT_LIMIT
+from ...adapters.values import record
+from ...adapters.wires import retry_after
+from ...sandbox.protocol import Launch, Outcome, Sandbox, Stop
 
 _LONGEST_ADDRESS = 100
 

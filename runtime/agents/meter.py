@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from ..adapters.protocol import RETRIES, Prices
-from ..adapters.wires import MODEL_PATHS, Response, may_pass, retry_after
+from ...adapters.protocol import RETRIES, Prices
+from ...adapters.wires import MODEL_PATHS, Response, may_pass, retry_after
 
 PATIENCE = 60
 """Seconds that a session may wait on a failing provider."""

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from ..adapters.protocol import TEXT_LIMIT, End, Event
-from ..sandbox.protocol import Outcome
-from .agentmeter import Meter, ProviderError
-from .wording import tail
+from ...adapters.protocol import TEXT_LIMIT, End, Event
+from ...sandbox.protocol import Outcome
+from ..wording import tail
+from .meter import Meter, ProviderError
 
 
 @dataclass(slots=True)

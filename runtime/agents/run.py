@@ -1,6 +1,6 @@
 """One session of one agent in one sandbox.
 
-On the driver, `agentaccess.resolve` finds the key; on the worker's thread, `run_agent` does the rest.
+On the driver, `access.resolve` finds the key; on the worker's thread, `run_agent` does the rest.
 """
 
 import contextlib
@@ -9,15 +9,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..adapters.protocol import Access, Adapter, End, Ending, Event, Role, Settings, Task
-from ..sandbox.gateway import Gateway, Handle, Passage
-from ..sandbox.protocol import Launch, Outcome, Sandbox, Stop
-from .agentaccess import adapter_for, not_installed
-from .agentchannel import Running
-from .agentending import Account, ending_of, provider_error
-from .agentlaunch import launch_of
-from .agentmeter import Meter, ProviderError, Usage
-from .agenttext import Trajectory, clean, json_in, shortened
+from ...adapters.protocol import Access, Adapter, End, Ending, Event, Role, Settings, Task
+from ...sandbox.gateway import Gateway, Handle, Passage
+from ...sandbox.protocol import Launch, Outcome, Sandbox, Stop
+from .access import adapter_for, not_installed
+from .channel import Running
+from .ending import Account, ending_of, provider_error
+from .launch import launch_of
+from .meter import Meter, ProviderError, Usage
+from .text import Trajectory, clean, json_in, shortened
 
 _HANDLE = "mea-model"
 _LINGER = 2
@@ -32,7 +32,7 @@ class AgentRequest:
     settings: Settings
     prompt: str = field(repr=False)
     access: Access | None = None
-    """From `agentaccess.resolve(settings)`."""
+    """From `access.resolve(settings)`."""
     schema: Mapping[str, Any] | None = None
     """A JSON Schema for the reply. It is added to the prompt, or for `command` put in a variable."""
     hosts: tuple[str, ...] = ()

@@ -6,9 +6,9 @@ import shutil
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-from ..adapters.protocol import Access, Adapter, Settings, SettingsError
-from ..adapters.registry import find
-from .errors import MeaError
+from ...adapters.protocol import Access, Adapter, Settings, SettingsError
+from ...adapters.registry import find
+from ..errors import MeaError
 
 
 def adapter_for(settings: Settings) -> Adapter:

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from ..adapters.protocol import Event
+from ...adapters.protocol import Event
 
 EVENT_LIMIT = 16_000
 """Characters of one event's text."""
