@@ -138,7 +138,7 @@ class Bubblewrap:
         for name, value in self._layout.environment(launch).items():
             options += ["--setenv", name, value]
         # A NUL would end one option and start another.
-        if any("\0" in word for word in (*options, *launch.argv)):
+        if "\0" in "".join((*options, *launch.argv)):
             raise SandboxError("A command, its folder and its variables cannot hold a NUL character.")
         if len(launch.ports) > 200 or not all(0 < port < 65536 for port in launch.ports):
             raise SandboxError("A sandbox can have up to 200 ports, each from 1 to 65535.")
@@ -150,7 +150,7 @@ class Bubblewrap:
                 else b""
                 for pinned in (False, True)
             ],
-            "private": private_folders(launch),
+            "private": private_folders(launch.mounts),
             "memory": limits.memory,
             "processes": limits.processes,
             "cpus": launch.limits.cpus or 0,
@@ -158,6 +158,7 @@ class Bubblewrap:
             "steps": steps,
             "new_root": new_root,
             "ports": list(launch.ports),
+            "alone": launch.alone,
         }
 
     def _lane(self) -> tuple[_Launcher, socket.socket]:

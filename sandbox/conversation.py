@@ -186,7 +186,7 @@ class Conversation:
             self._stack.callback(os.close, handles[0])
             self._stack.callback(_watched.discard, self)
             _watched.add(self)
-            self._watchdog = Watchdog(handles[0], private_folders(self._launch), self._limits.memory or 0)
+            self._watchdog = Watchdog(handles[0], private_folders(self._launch.mounts), self._limits.memory or 0)
             self._in_cgroup, self._next_look = values[0], 0
         else:
             self._result = values

@@ -4,7 +4,7 @@ import _socket
 import ctypes
 import os
 
-NEW_MOUNTS, NEW_USERS, NEW_PIDS = 0x20000, 0x10000000, 0x20000000
+NEW_MOUNTS, NEW_USERS, NEW_PIDS, NEW_NETWORK = 0x20000, 0x10000000, 0x20000000, 0x40000000
 READ_ONLY, NO_SUID, NO_DEVICES = 1, 2, 4
 """The same bits serve `mount` and `mount_setattr`."""
 

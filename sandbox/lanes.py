@@ -9,6 +9,7 @@ import resource
 from . import kernel, stage
 from .cgroups import Group, Groups
 from .listeners import open_ports
+from .loopback import Loopback
 from .stage import STAGE, Handles, Step
 from .supervisor import Supervisor
 
@@ -19,7 +20,7 @@ _SLACK = 1024
 _COUNTED_BY_NAMESPACE = [int(part) for part in os.uname().release.replace("-", ".").split(".")[:2]] >= [5, 14]
 """Older kernels hold all of a user's processes against RLIMIT_NPROC."""
 _ISOLATION = [
-    *("--unshare-user", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
+    *("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
     *("--cap-drop", "ALL", "--new-session", "--die-with-parent"),
 ]
 # Root may write to /proc/sys without any capability.
@@ -78,6 +79,7 @@ class Lane:
     def __init__(self, launcher: Shared, channel: _socket.socket) -> None:
         self.launcher, self.channel = launcher, channel
         self.group: Group | None = None
+        self.loopback = Loopback()
 
     def serve(self) -> None:
         try:
@@ -93,6 +95,7 @@ class Lane:
         finally:
             self.launcher.busy.discard(self)
             self.channel.close()
+            self.loopback.close()
             if self.group:
                 self.group.close()
 
@@ -126,6 +129,10 @@ class Lane:
                 passed = [(*streams, self.launcher.nothing)[2], *streams[:2], given.keep(status_end)]
                 mounts = stage.as_arguments(steps, given, passed) if steps else ["--dev-bind", STAGE, "/"]
                 words = [*_ISOLATION, "--json-status-fd", "3", *mounts, *_PROC, *request["options"]]
+                if request["alone"] or request["ports"] or not self.launcher.staged:
+                    words.append("--unshare-net")
+                else:
+                    self.loopback.renew()
                 pinned = bool(request["cpus"]) and not (self.group and self.group.limits_cpus)
                 if rules := request["filters"][pinned]:
                     words += ["--seccomp", str(len(passed))]

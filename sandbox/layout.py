@@ -1,5 +1,6 @@
 """What a bubblewrap sandbox sees: the shared root, and the steps and variables that each launch adds to it."""
 
+import functools
 import glob
 import grp
 import os
@@ -70,9 +71,10 @@ def _gpus(numbers: tuple[str, ...]) -> list[Step]:
     return [("device", f"/dev/{name}", path) for name in names if os.path.exists(path := f"{GPU_FOLDER}/{name}")]
 
 
-def private_folders(launch: Launch) -> list[str]:
+@functools.lru_cache(256)
+def private_folders(mounts: tuple[Mount, ...]) -> list[str]:
     """The folders that are in memory, but for those that the launch covers."""
-    targets = [os.path.normpath(mount.target) for mount in launch.mounts]
+    targets = [os.path.normpath(mount.target) for mount in mounts]
     return [path for path in _PRIVATE if not _under(path, targets)]
 
 
@@ -88,10 +90,13 @@ class Layout:
         user, group = _names()
         self.fingerprint = tools.digest()
         self._env = {"LANG": "C.UTF-8", **tools.env, "HOME": HOME, "USER": user, "LOGNAME": user}
-        self._programs = [name for name in _PROJECT_PROGRAMS if isdir(join(project, name))]
+        programs = [join(project, name) for name in _PROJECT_PROGRAMS if ":" not in project]
+        self._programs = {folder: isdir(folder) for folder in programs}
         self._tools = self._steps_of(tools)
         self._venvs: dict[str, list[Step]] = {}
         self._environ = environ
+        # A worker's few slots serve all its launches.
+        self._added = functools.lru_cache(256)(self._add)
         points: list[Step] = [("folder", path, "") for path in (*_PRIVATE, "/proc", "/dev/pts", project)]
         lasting = [step for step in self._tools if not _under(step[1], _PRIVATE)]
         self.root = [*_DEVICES, *_etc(user, group), *lasting, *points]
@@ -120,8 +125,11 @@ class Layout:
 
     def steps(self, launch: Launch, memory: int) -> tuple[list[Step], bool]:
         """The steps to add to the root, and whether they need mount points that the shared one lacks."""
-        own = [step for mount in launch.mounts for step in self._mount(mount)] + _gpus(launch.gpus)
-        bases = dict.fromkeys(step for mount in launch.mounts for step in self._venv_base(mount))
+        return self._added(launch.mounts, launch.gpus, memory)
+
+    def _add(self, mounts: tuple[Mount, ...], gpus: tuple[str, ...], memory: int) -> tuple[list[Step], bool]:
+        own = [step for mount in mounts for step in self._mount(mount)] + _gpus(gpus)
+        bases = dict.fromkeys(step for mount in mounts for step in self._venv_base(mount))
         steps = [("private", _PRIVATE[0], str(max(memory, 1 << 20))), *self._fresh, *bases, *own]
         return steps, not all(_under(step[1], (*_PRIVATE, self._project)) for step in (*bases, *own))
 
@@ -168,12 +176,8 @@ class Layout:
 
     def environment(self, launch: Launch) -> dict[str, str]:
         targets = {mount.target for mount in launch.mounts}
-        first = [
-            join(self._project, name)
-            for name in _PROJECT_PROGRAMS
-            if name in self._programs or join(self._project, os.path.dirname(name)) in targets
-        ]
-        path = ":".join([*[folder for folder in first if ":" not in folder], self._env["PATH"]])
+        first = [folder for folder, present in self._programs.items() if present or os.path.dirname(folder) in targets]
+        path = ":".join([*first, self._env["PATH"]])
         # CUDA numbers the GPUs that it can open from 0, whatever their numbers outside.
         gpus = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(launch.gpus))))} if launch.gpus else {}
         return {**self._env, "PATH": path, **gpus, **launch.env}

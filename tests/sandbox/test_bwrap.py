@@ -1,4 +1,5 @@
 import contextlib
+import glob
 import os
 import signal
 import socket
@@ -155,6 +156,23 @@ def test_a_mount_point_of_one_launch_is_not_in_the_next(sandbox, tmp_path):
     (tmp_path / "file").write_text("hi")
     assert sandbox.run(shell("cat /a/b:c; ! [ -w /a ]", Bind(str(tmp_path / "file"), "/a/b:c"))).exit_code == 0
     assert sandbox.run(shell("[ -e /a ]")).exit_code == 1
+
+
+def test_a_network_serves_again_only_if_nobody_used_it(sandbox):
+    def network(script=":", **options):
+        launch = Launch(("bash", "-c", f"readlink /proc/self/ns/net; {script}"), "/", (), 60, **options)
+        name = sandbox.run(launch).output.split()[0].decode()
+        # The kernel gives the name of a namespace that is gone to the next one.
+        for thread in glob.glob(f"/proc/{psutil.Process(sandbox._launcher.process.pid).children()[0].pid}/task/*"):
+            held.enter_context(open(f"{thread}/ns/net"))
+        return name
+
+    with contextlib.ExitStack() as held:
+        first = network()
+        assert first != os.readlink("/proc/self/ns/net")
+        assert network(alone=True) != first
+        assert network("echo > /dev/udp/127.0.0.1/9") == first
+        assert network() != first
 
 
 def test_many_layers_and_a_work_folder_left_empty(sandbox, tmp_path):
