@@ -11,6 +11,7 @@ from .checks import BoundCheck
 from .context import Context
 from .events import Failure, Landed, Landing
 from .merge import Conflict, merge
+from .selection import differs
 from .state import Attempt
 from .tasks import gather
 from .wording import some
@@ -93,12 +94,11 @@ class MergeQueue:
 
     def _checks(self, batch: list[_Entry], trees: list[str]) -> Iterator[tuple[BoundCheck, int]]:
         """What must pass on the candidate, each with the first of the trees that it applies to."""
-        rules, views = self._context.rules, self._context.views
+        rules = self._context.rules
         for check in (*rules.guards, *rules.lasting(self._touched(batch))):
             yield check, 0
         for position, entry in enumerate(batch, 1):
-            scope = rules.scopes[entry.contract]
-            if entry.branch != trees[-1] and views.differs(scope, entry.branch, trees[-1]):
+            if differs(self._context.trees, entry.branch, trees[-1], rules.scopes[entry.contract].declared):
                 yield from ((check, position) for check in rules.checks_of[entry.contract])
 
     def _touched(self, batch: list[_Entry]) -> list[str]:

@@ -22,6 +22,37 @@ def select(trees: Trees, tree: str, paths: PathSet) -> str:
     return _select(trees, tree, paths, "")
 
 
+def differs(trees: Trees, before: str, after: str, paths: PathSet, folder: str = "") -> bool:
+    """Whether two trees have different selections."""
+    if before == after:
+        return False
+    names = paths.names(folder)
+    for name in (name for name, _, _ in trees.differing(before, after)) if names is None else names:
+        old, new = trees.child(before, name), trees.child(after, name)
+        if old == new:
+            continue
+        path = f"{folder}/{name}" if folder else name
+        if old and new and old.is_folder and new.is_folder:
+            if paths.reaches(path) and differs(trees, old.id, new.id, paths, path):
+                return True
+        elif _kept(trees, old, paths, path) != _kept(trees, new, paths, path):
+            return True
+    return False
+
+
+def whole_folders(trees: Trees, tree: str, paths: PathSet, folder: str = "") -> Iterator[str]:
+    """The topmost folders in which `paths` covers everything."""
+    names = paths.names(folder)
+    for name in trees.listing(_select(trees, tree, paths, folder)) if names is None else names:
+        if (entry := trees.child(tree, name)) and entry.is_folder:
+            path = f"{folder}/{name}" if folder else name
+            named = paths.names(path)
+            if (named is None or len(named) >= trees.width(entry.id)) and _kept(trees, entry, paths, path) == entry:
+                yield path
+            else:
+                yield from whole_folders(trees, entry.id, paths, path)
+
+
 @functools.lru_cache(maxsize=256)
 def _memo(trees: Trees, paths: PathSet) -> _Memo:
     return {}

@@ -14,7 +14,7 @@ from ..scheduler.paths import PathSet
 from .events import Survey
 from .ignore import IgnoreRules, is_cache
 from .plan import Contract, Plan
-from .selection import select
+from .selection import select, whole_folders
 from .wording import some
 
 DROPPED_LIMIT = 200
@@ -102,17 +102,9 @@ class Views:
 
     def for_executor(self, scope: Scope, tree: str) -> View:
         visible = self._visible(scope, tree)
-        movable = tuple(self._whole_folders(visible, select(self._trees, visible, scope.writable), ""))
+        # Only those can be renamed within the write set.
+        movable = tuple(whole_folders(self._trees, visible, scope.writable))
         return View(visible, True, movable, scope.hermetic, self._dependencies)
-
-    def _whole_folders(self, tree: str, part: str, prefix: str) -> Iterator[str]:
-        """The topmost folders of which `part` holds everything: only those can be renamed within the write set."""
-        for name, entry in self._trees.listing(part).items():
-            if entry.is_folder and (whole := self._trees.child(tree, name)):
-                if whole == entry:
-                    yield prefix + name
-                else:
-                    yield from self._whole_folders(whole.id, entry.id, f"{prefix}{name}/")
 
     def branch(self, scope: Scope, base: str, view: View, capture: Capture) -> Branch:
         """The Executor's change, laid on the tree that it started from. Raises `WriteSetError`."""
@@ -149,10 +141,6 @@ class Views:
         """The files of the audited tree that a check on a throwaway view changed. Rebuilding built code is fine."""
         changes = self._trees.diff(view.tree, capture.tree)
         return [change.path for change in changes if not change.is_folder and change.path not in self._built]
-
-    def differs(self, scope: Scope, before: str, after: str) -> bool:
-        """Whether a contract's declared paths changed between two trees."""
-        return select(self._trees, before, scope.declared) != select(self._trees, after, scope.declared)
 
 
 def host_paths(contract: Contract, project: str) -> list[str]:

@@ -82,6 +82,9 @@ class Trees:
     def listing(self, tree: str) -> dict[str, Entry]:
         return {name: _entry(record) for name, record in self._records(tree).items()}
 
+    def width(self, tree: str) -> int:
+        return len(self._records(tree))
+
     def child(self, tree: str, name: str) -> Entry | None:
         record = self._records(tree).get(name)
         return _entry(record) if record else None

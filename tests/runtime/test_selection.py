@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mea.runtime.selection import files, select
+from mea.runtime.selection import differs, files, select, whole_folders
 from mea.sandbox.store import EMPTY
 from mea.scheduler.paths import PathSet, normalize
 from stored import loaded, models, open_trees, stored, text
@@ -23,6 +23,16 @@ def test_a_selection_is_what_the_set_covers_whatever_was_selected_before(trees, 
         tree = stored(trees, model)
         assert loaded(trees, select(trees, tree, paths)) == loaded(trees, stored(trees, covered))
         assert sorted(files(trees, tree, paths)) == sorted(path for path in covered if covered[path] is not None)
+
+
+@given(one=models(), other=models(), patterns=st.lists(PATTERNS.map(normalize), max_size=3))
+def test_the_short_cuts_agree_with_whole_selections(trees, one, other, patterns):
+    paths, before, after = PathSet(patterns), stored(trees, one), stored(trees, other)
+    selected = select(trees, before, paths)
+    assert differs(trees, before, after, paths) == (selected != select(trees, after, paths))
+    whole = [path for path, entry in trees.walk(before) if entry.is_folder and trees.entry(selected, path) == entry]
+    topmost = [path for path in whole if path.rpartition("/")[0] not in whole]
+    assert sorted(whole_folders(trees, before, paths)) == sorted(topmost)
 
 
 def test_a_second_selection_looks_only_at_what_differs(trees):
