@@ -17,7 +17,7 @@ from .tasks import gather
 from .wording import some
 
 RECHECKS = 8
-"""How many landed contracts a batch rechecks because it touches their paths: the latest ones.
+"""The most landed contracts that a batch rechecks because it touches their paths: the latest, as many as run at once.
 
 Rechecking all would make a plan whose contracts share one file quadratic. The final gate covers the rest.
 """
@@ -111,7 +111,7 @@ class MergeQueue:
         found = {
             position for entry in batch for path in entry.attempt.changed for position in self._landed.covering(path)
         }
-        return [landings[position].contract for position in sorted(found)[-RECHECKS:]]
+        return [landings[position].contract for position in sorted(found)[-min(RECHECKS, self._context.places) :]]
 
     def _broken_before(self, batch: list[_Entry]) -> list[BoundCheck]:
         """Checks of landed contracts that an earlier attempt of one in the batch broke."""

@@ -6,7 +6,7 @@ import os
 import stat
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from .files import remove
@@ -17,9 +17,6 @@ FOLDER_MODE = 0o755
 _ENTRIES_A_HELPER = 2000
 _MOST_HELPERS = 3
 _HELP = "import sys; sys.path.append(sys.argv.pop()); from sandbox.checkout import _help; _help(*sys.argv[1:])"
-
-Clock = Callable[[str, Entry], int]
-"""The modification time to give an entry at a path."""
 
 
 def write(store: Store, path: str, entry: Entry, mtime: int, data: bytes | None = None, at: int | None = None) -> None:
@@ -53,16 +50,13 @@ def overwrite(path: str, data: bytes) -> None:
         os.close(descriptor)
 
 
-def move(trees: Trees, folder: str, before: str, after: str, clock: Clock) -> list[tuple[str, Entry | None]]:
-    """Turn a folder that holds `before` into `after`. Returns each changed path with what is there now."""
-    changed = []
+def move(trees: Trees, folder: str, before: str, after: str, mtime: int) -> None:
+    """Turn a folder that holds `before` into `after`."""
     for path, old, new in trees.diff(before, after):
         if old:
             remove(f"{folder}/{path}")
         if new:
-            write(trees.store, f"{folder}/{path}", new, clock(path, new))
-        changed.append((path, new))
-    return changed
+            write(trees.store, f"{folder}/{path}", new, mtime)
 
 
 @contextlib.contextmanager

@@ -26,6 +26,13 @@ def remove(path: str | Path) -> None:
             raise
 
 
+def strip_attributes(path: str) -> None:
+    """Remove the extended attributes and access lists that a command can set."""
+    for name in os.listxattr(path) if hasattr(os, "listxattr") else ():
+        if name.startswith(("user.", "system.posix_acl")):
+            os.removexattr(path, name)
+
+
 def fsync(path: str | Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

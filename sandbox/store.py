@@ -23,6 +23,8 @@ from .files import fsync, locked
 FORMAT = 1
 LARGE = 1 << 20
 """Files above this many bytes are never held whole in memory."""
+_CHUNK = 128 << 10
+"""With larger pieces, zlib spends most of its time on fresh memory."""
 _PENDING_LIMIT = 4 << 20
 _RECENT_LIMIT = 32 << 20
 _QUERY_IDS = 64
@@ -111,7 +113,7 @@ class Store:
         descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         try:
             if size > LARGE:
-                oid = self.put_large(size, iter(lambda: os.read(descriptor, LARGE), b""))
+                oid = self.put_large(size, iter(lambda: os.read(descriptor, _CHUNK), b""))
             elif len(data := os.read(descriptor, size + 1)) == size:
                 oid = self.put(data)
             else:
@@ -190,7 +192,7 @@ class Store:
     def _inflate(self, oid: str) -> Iterator[bytes]:
         inflate = zlib.decompressobj()
         with contextlib.suppress(FileNotFoundError, zlib.error), self.large_path(oid).open("rb") as file:
-            while chunk := file.read(LARGE):
+            while chunk := file.read(_CHUNK):
                 yield inflate.decompress(chunk)
         if not inflate.eof:
             raise StoreError(f"object {oid} is missing from {self.folder}, or damaged")
@@ -214,7 +216,7 @@ class Store:
             self._recent, self._room = {}, 0
         log = self.folder / "objects.db-wal"
         # SQLite syncs when it checkpoints, so all that is still unsynced is in its log.
-        for path in [*large, self._large, log]:
+        for path in [*large, self._large, log] if large else [log]:
             fsync(path)
         # After an import, so that closing need not wait for this.
         if log.stat().st_size > self._folded + _PENDING_LIMIT:

@@ -61,7 +61,7 @@ class Base:
                 lock = self._lock.fileno()
                 meanwhile.enter_context(checkout.filling(self._trees, self.files, self.tree, self.stamp, lock))
             elif with_files:
-                checkout.move(self._trees, self.files, state["files"], self.tree, lambda _path, _entry: self.stamp)
+                checkout.move(self._trees, self.files, state["files"], self.tree, self.stamp)
             if state["objects"] != self.tree:
                 state |= {"objects": self.tree, "index": self._write_objects()}
         if with_files:

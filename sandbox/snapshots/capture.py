@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from ..store import EMPTY, Entry
 from ..trees import FOLDER, Trees
+from .spares import Spares
 
 Skip = Callable[[str, bool], bool]
 """Given a new path and whether it is a folder, says whether to leave it out."""
@@ -25,7 +26,7 @@ class Capture:
     """New paths that were left out: what `skip` refused, and pipes and sockets."""
 
 
-def capture(trees: Trees, tree: str, folder: str, touched: Iterable[str], skip: Skip) -> Capture:
+def capture(trees: Trees, tree: str, folder: str, touched: Iterable[str], skip: Skip, spares: Spares) -> Capture:
     """`tree`, with all at and below each touched path taken from `folder`."""
     edits: dict[str, Entry | None] = {}
     dropped: list[str] = []
@@ -44,6 +45,8 @@ def capture(trees: Trees, tree: str, folder: str, touched: Iterable[str], skip: 
                 compare(f"{path}/{name}", known.get(name))
             return
         new = trees.store.put_path(full, st.st_mode, st.st_size) if st else None
+        if new and st:
+            spares.keep(full, new, st)
         if new != old:
             edits[path] = new
             edits.update((inner, None) for inner, _ in trees.walk(old_tree or EMPTY, path + "/"))

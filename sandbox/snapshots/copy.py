@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .. import checkout
-from ..files import remove
+from ..files import remove, strip_attributes
 from ..protocol import Bind, Mount
 from ..store import EMPTY
 from ..trees import Trees
 from .base import Base
 from .repository import Repository
+from .spares import Spares
 
 if TYPE_CHECKING:
     from .notices import Notices
@@ -103,21 +104,21 @@ class Watch:
 def _tidy(folder: str) -> None:
     """Folders outlive a command, so undo whatever it set on them."""
     os.chmod(folder, checkout.FOLDER_MODE)
-    for name in os.listxattr(folder) if hasattr(os, "listxattr") else ():
-        if name.startswith(("user.", "system.posix_acl")):
-            os.removexattr(folder, name)
+    strip_attributes(folder)
 
 
 class CopySlot:
     def __init__(self, trees: Trees, base: Base, folder: Path) -> None:
         self.tree: str | None = None
-        self.folder = folder
+        self.left: str | None = None
+        """What the last command made of it."""
         self.written = str(folder / "files")
         self._trees, self._base = trees, base
         self._holds = EMPTY
         self._watch = Watch(self.written)
         self._touched: list[str] | None = None
         os.makedirs(self.written, checkout.FOLDER_MODE)
+        self.spares = Spares(trees.store, str(folder / "spares"))
         self.repository = Repository(trees, base, folder / "objects")
 
     def fill(self, lock: int) -> None:
@@ -137,8 +138,11 @@ class CopySlot:
             self._watch.notices.close()
 
     def move(self, tree: str) -> None:
-        for path, new in checkout.move(self._trees, self.written, self._holds, tree, self._base.mtime):
+        for path, old, new in self._trees.diff(self._holds, tree):
+            if old:
+                remove(f"{self.written}/{path}")
             if new:
+                self.spares.write(f"{self.written}/{path}", new, self._base.mtime(path, new))
                 self._watch.note(path)
             else:
                 self._watch.forget(path)

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from ..store import Entry
 
-_PACK_KINDS = {b"tree": 2, b"blob": 3}
+_PACK_KINDS = {b"commit": 1, b"tree": 2, b"blob": 3}
 
 
 def _sealed(data: bytes) -> bytes:
@@ -53,14 +53,14 @@ def pack(objects: dict[str, bytes]) -> tuple[bytes, bytes]:
     ids = sorted(objects)
     bodies = [objects[oid] for oid in ids]
     data = _sealed(b"PACK" + struct.pack(">II", 2, len(ids)) + b"".join(bodies))
-    counts = [0] * 256
-    for oid in ids:
-        counts[int(oid[:2], 16)] += 1
+    names, counts = bytes.fromhex("".join(ids)), [0] * 256
+    for first in names[::20]:
+        counts[first] += 1
     offsets = list(itertools.accumulate(map(len, bodies), initial=12))[:-1]
     parts = [
         b"\xfftOc\0\0\0\2",
         struct.pack(">256I", *itertools.accumulate(counts)),
-        bytes.fromhex("".join(ids)),
+        names,
         struct.pack(f">{2 * len(ids)}I", *map(zlib.crc32, bodies), *offsets),
         data[-20:],
     ]

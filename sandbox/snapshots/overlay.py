@@ -16,6 +16,7 @@ from ..trees import Trees
 from .base import Base
 from .capture import open_up
 from .repository import Repository
+from .spares import Spares
 
 _OPAQUE = "user.overlay.opaque"
 
@@ -23,12 +24,14 @@ _OPAQUE = "user.overlay.opaque"
 class OverlaySlot:
     def __init__(self, trees: Trees, base: Base, folder: Path) -> None:
         self.tree: str | None = None
-        self.folder = folder
+        self.left: str | None = None
+        """What the last command made of it."""
         self._trees, self._base = trees, base
         self._layer, self._scratch = str(folder / "layer"), str(folder / "scratch")
         self.written = f"{self._scratch}/upper"
         os.makedirs(self._layer, checkout.FOLDER_MODE)
         os.mkdir(self._scratch)
+        self.spares = Spares(trees.store, str(folder / "spares"))
         self.repository = Repository(trees, base, folder / "objects")
         self.repository.create(f"{self._layer}/.git")
 
@@ -42,7 +45,7 @@ class OverlaySlot:
             if new is None:
                 _whiteout(full)
                 continue
-            checkout.write(self._trees.store, full, new, self._base.stamp + 1)
+            self.spares.write(full, new, self._base.stamp + 1)
             if new.is_folder and original and original.is_folder:
                 # A folder starts empty; the changes that follow bring back what it keeps.
                 for name in self._trees.listing(original.id):

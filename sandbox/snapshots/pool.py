@@ -55,7 +55,9 @@ class Snapshot:
 
     def capture(self, skip: Skip) -> Capture:
         """What the command made of the tree. Call it once the sandbox is dead."""
-        found = capture(self._trees, self._view.tree, self._slot.written, self._slot.touched(), skip)
+        slot = self._slot
+        found = capture(self._trees, self._view.tree, slot.written, slot.touched(), skip, slot.spares)
+        slot.left = found.tree
         for path, layer in self._layers.items():
             written = layer.reset() if isinstance(layer, Mirror) else _files_under(f"{layer}/upper")
             found.dropped.extend(f"{path}/{inner}" for inner in written)
@@ -97,6 +99,7 @@ class Snapshots:
         slot = self._take(kind, base, view.tree)
         if slot.tree != view.tree:
             slot.move(view.tree)
+        slot.spares.clear()
         shown = {path: source for path, source in view.dependencies.items() if self._can_show(view, path, source)}
         layers = {path: self._take_layer(source) for path, source in shown.items()}
         mounts = [slot.mount(self._target, view.writable, view.movable), Bind(slot.repository.objects, OBJECTS)]
@@ -140,7 +143,7 @@ class Snapshots:
     def _take(self, kind: type[Slot], base: Base, tree: str) -> Slot:
         with self._lock:
             if idle := self._idle[kind, base]:
-                return idle.pop(next((n for n, slot in enumerate(idle) if slot.tree == tree), -1))
+                return idle.pop(next((n for n, slot in enumerate(idle) if tree in (slot.tree, slot.left)), -1))
         slot = kind(self._trees, base, self._scratch / str(next(self._numbers)))
         if isinstance(slot, CopySlot) and base.size >= LARGE:
             self._large.append(slot)

@@ -1,10 +1,12 @@
 """The disposable `.git` of a snapshot: one commit that holds the snapshot, and nothing else."""
 
+import bisect
 import contextlib
 import os
 import shutil
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 from ..checkout import overwrite
 from ..files import remove
@@ -39,6 +41,13 @@ _FIXED = {
     "info/exclude": b"__pycache__/\n",
 }
 _COMMIT = "/"
+_YOUNG_BYTES, _YOUNG_OBJECTS = 128 << 10, 128
+
+
+class _Young(NamedTuple):
+    kind: bytes
+    data: bytes
+    packed: bytes
 
 
 class Repository:
@@ -48,13 +57,15 @@ class Repository:
         self.objects = str(objects)
         self._trees, self._base = trees, base
         self._tree = base.tree
-        self._entries: dict[bytes, bytes] = {}
+        self._names: list[bytes] = []
+        self._entries: list[bytes] = []
         self._deleted = 0
         self._held: dict[str, str] = {}
         self._users: Counter[str] = Counter()
         self._touched: dict[str, bytes] = {}
         self._loose: set[str] = set()
-        self._fanout: set[str] = set()
+        self._young: dict[str, _Young] = {}
+        self._young_bytes = 0
         shutil.copytree(base.objects, objects, copy_function=os.link)
 
     def create(self, git: str) -> None:
@@ -73,8 +84,7 @@ class Repository:
         self._hold(_COMMIT, head, b"commit")
         self._write_objects(commit)
         overwrite(f"{git}/refs/heads/main", head.encode() + b"\n")
-        entries = [entry for _, entry in sorted(self._entries.items())]
-        overwrite(f"{git}/index", gitfiles.index(entries, gitfiles.link(self._base.shared_index, self._deleted)))
+        overwrite(f"{git}/index", gitfiles.index(self._entries, gitfiles.link(self._base.shared_index, self._deleted)))
 
     def _follow(self, before: str, after: str, base: str, prefix: str) -> None:
         if before == after:
@@ -91,12 +101,13 @@ class Repository:
         if original:
             bit = 1 << self._base.position(name)
             self._deleted = self._deleted & ~bit if new == original else self._deleted | bit
+        place = slice(bisect.bisect_left(self._names, name), bisect.bisect_right(self._names, name))
         if new and new != original:
-            size = self._trees.store.size(new.id)
-            self._entries[name] = gitfiles.index_entry(name, new, size, self._base.mtime(path, new))
+            entry = gitfiles.index_entry(name, new, self._trees.store.size(new.id), self._base.mtime(path, new))
+            self._names[place], self._entries[place] = [name], [entry]
             self._hold(path, new.id, b"blob")
         else:
-            self._entries.pop(name, None)
+            del self._names[place], self._entries[place]
             self._hold(path, None, b"blob")
 
     def _hold(self, key: str, oid: str | None, kind: bytes) -> None:
@@ -112,32 +123,40 @@ class Repository:
     def _write_objects(self, commit: bytes) -> None:
         """What nothing holds is removed, so no other contract's branch stays readable.
 
-        Its file is used again for a new object, since making and deleting files is most of the cost of a move.
+        Making and deleting files is most of the cost of a move, and most objects are soon replaced. So the newest share
+        one pack that is written over, and only those that outlast it get a file each.
         """
         touched, self._touched = self._touched, {}
-        spare = []
-        for oid in [oid for oid in touched if not self._users[oid]]:
-            del self._users[oid], touched[oid]
-            if oid in self._loose:
-                self._loose.remove(oid)
-                spare.append(self._path(oid))
-            elif not os.path.exists(f"{self._base.objects}/{oid[:2]}/{oid[2:]}"):
-                remove(self._path(oid))
-        for oid in touched.keys() - self._loose:
-            data = commit if touched[oid] == b"commit" else self._trees.store.small(oid)
-            if data is None:
-                link_large(self._trees, Path(self.objects), oid)
-                continue
-            if oid[:2] not in self._fanout:
-                self._fanout.add(oid[:2])
-                with contextlib.suppress(FileExistsError):
-                    os.mkdir(f"{self.objects}/{oid[:2]}")
-            if spare:
-                os.rename(spare.pop(), self._path(oid))
-            overwrite(self._path(oid), gitfiles.loose(touched[oid], data))
+        for oid, kind in touched.items():
+            if not self._users[oid]:
+                del self._users[oid]
+                self._drop(oid)
+            elif oid not in self._young and oid not in self._loose:
+                self._add(oid, kind, commit if kind == b"commit" else self._trees.store.small(oid))
+        pack, index = gitfiles.pack({oid: young.packed for oid, young in self._young.items()})
+        overwrite(f"{self.objects}/pack/pack-young.pack", pack)
+        overwrite(f"{self.objects}/pack/pack-young.idx", index)
+
+    def _drop(self, oid: str) -> None:
+        if young := self._young.pop(oid, None):
+            self._young_bytes -= len(young.packed)
+        elif oid in self._loose or not os.path.exists(f"{self._base.objects}/{oid[:2]}/{oid[2:]}"):
+            self._loose.discard(oid)
+            remove(self._path(oid))
+
+    def _add(self, oid: str, kind: bytes, data: bytes | None) -> None:
+        if data is None:
+            link_large(self._trees, Path(self.objects), oid)
+            return
+        self._young[oid] = _Young(kind, data, packed := gitfiles.packed(kind, data))
+        self._young_bytes += len(packed)
+        while self._young_bytes > _YOUNG_BYTES or len(self._young) > _YOUNG_OBJECTS:
+            oldest = self._young[oid := next(iter(self._young))]
+            self._drop(oid)
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(os.path.dirname(self._path(oid)))
+            overwrite(self._path(oid), gitfiles.loose(oldest.kind, oldest.data))
             self._loose.add(oid)
-        for path in spare:
-            os.unlink(path)
 
     def _path(self, oid: str) -> str:
         return f"{self.objects}/{oid[:2]}/{oid[2:]}"

@@ -231,16 +231,32 @@ def test_only_a_check_marked_once_may_be_undone(project, once, second):
     assert statuses(report) == {"first": "verified", "second": second}
 
 
-def test_git_inside_shows_no_history_and_no_other_branch(project, snapshots):
+@pytest.mark.parametrize("count", [1, 300])
+def test_git_inside_shows_no_history_and_no_other_branch(project, snapshots, count):
     project.commit({"f": "old-canary\n"}).commit({"f": "now\n"})
+    many = f"for n in $(seq {count}); do echo branch-canary $n > g$n; done; git add .; git commit -qm g"
     blind = "git fsck && ! git cat-file --batch-all-objects --batch | grep -q canary"
     report = project.run(
-        contract("refused", "echo branch-canary > g; git add g; git commit -qm g", "g", "false"),
+        contract("refused", many, "g*", "git fsck && git show | grep -q canary && exit 9"),
         contract("adds", "mkdir d; echo 1 > d/new; rm f", ["d", "f"]),
         contract("looks", f'{blind} && test "$(git ls-files)" = d/new && git diff-index --quiet HEAD', checks=blind),
         jobs=1,
     )
+    assert report.contract("refused").reason.endswith("exited with 9")
     assert report.contract("looks").status == "verified", report.contract("looks").output
+
+
+def test_a_large_file_reaches_its_audit_with_nothing_but_its_bytes_and_mode(project, snapshots):
+    make = (
+        "seq 500000 > a; cp a twin; seq 600000 > b; ln b linked; chmod 4750 a; touch -d 2001-01-01 a;"
+        """python3 -c 'import os; os.setxattr("a", "user.note", b"x")'"""
+    )
+    plain = (
+        'test "$(stat -c %a.%h a b | xargs)" = "750.1 644.1" && seq 500000 | cmp - a && cmp a twin && cmp b linked &&'
+        """python3 -c 'import os; assert not os.listxattr("a") and os.stat("a").st_mtime > 1e9'"""
+    )
+    report = project.run(contract("c", make, "*", [plain, "git fsck && git diff --quiet HEAD"]), jobs=1)
+    assert report.status == "completed", report.contracts[0].output
 
 
 def test_a_later_run_cannot_read_what_the_user_removed(project, snapshots):

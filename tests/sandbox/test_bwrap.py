@@ -164,7 +164,7 @@ def test_a_network_serves_again_only_if_nobody_used_it(sandbox):
         name = sandbox.run(launch).output.split()[0].decode()
         # The kernel gives the name of a namespace that is gone to the next one.
         for thread in glob.glob(f"/proc/{psutil.Process(sandbox._launcher.process.pid).children()[0].pid}/task/*"):
-            held.enter_context(open(f"{thread}/ns/net"))
+            held.callback(os.close, os.open(f"{thread}/ns/net", os.O_RDONLY))
         return name
 
     with contextlib.ExitStack() as held:
