@@ -49,5 +49,8 @@ def failure_of(context: Context, check: BoundCheck, tree: str, contract: str, *,
     evidence = context.state.evidence_for(check.key, tree)[-1]
     whose = f" of {check.owner.id}" if check.owner and check.owner.id != contract else ""
     cause: Cause = "inconclusive" if evidence.verdict == "inconclusive" else "audit" if alone else "conflict"
-    setting = "" if alone else "merged with the work that landed before it, "
+    # What fails the same way on a newer head is its own doing, as far as anyone can tell.
+    *earlier, last = context.state.contracts[contract].attempts
+    again = any(one.diff == last.diff and one.failure and one.failure.check == check.key for one in earlier)
+    setting = "" if alone else "with its change, " if again else "merged with the work that landed before it, "
     return Failure(cause=cause, reason=f"{setting}{check}{whose} {evidence.detail}", check=check.key, tree=tree)

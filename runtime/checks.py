@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..sandbox.protocol import Limits, Outcome
@@ -97,16 +96,3 @@ def verdict(command: str, outcome: Outcome) -> Verdict:
     if outcome.exit_code in (126, 127) and not re.match(r"\s*[\w.-]+/", command):
         return "inconclusive"
     return "fail"
-
-
-def hint(command: str, output: bytes, hidden: Sequence[str], *, read_only: bool) -> str:
-    """The remedy for a failure that the sandbox may have caused, to follow the reason."""
-    if read_only and (b"Read-only file system" in output or b"EROFS" in output):
-        return "; checks see a read-only tree, so give one that must write `scratch = true`"
-    text = command + "\n" + output[-20_000:].decode(errors="replace")
-    for path in hidden:
-        # A plain word such as `build` counts only where it is used as a path.
-        after = r"(?![\w-]|\.\w)" if "." in path or "/" in path else "/"
-        if path in text and re.search(rf"(?<![\w.-]){re.escape(path)}{after}", text):
-            return f"; {path} is ignored, so it is hidden unless the contract names it in `reads`"
-    return ""

@@ -1,8 +1,10 @@
 """The course of a session: from the first guard to the user's folder, or back out of it."""
 
+from typing import NoReturn
+
 from .audit import Auditor
 from .blame import first_broken
-from .checks import BoundCheck
+from .checks import BoundCheck, bind
 from .context import Context
 from .delivery import NotAppliedError, apply, learn_outcome, undo
 from .dispatch import Dispatcher
@@ -70,12 +72,7 @@ async def _prepare(context: Context, auditor: Auditor, adopt: str | None) -> Non
     await context.jobs.prepare(context.placement, context.views.for_check(Scope(), start, scratch=False))
     guards = context.rules.guards if adopt or not state.landings else []
     if guard := await _first_failing(context, auditor, guards, start, "start"):
-        evidence = state.evidence_for(guard.key, start)[-1]
-        raise MeaError(
-            f"The {guard} does not pass on the project as it is: it {evidence.detail}.\n"
-            'Nothing was run. If it is meant to pass only once the work is done, give it `when = "end"`.\n\n'
-            + tail(context.ledger.output(evidence.execution.log), 40)
-        )
+        await _refuse(context, auditor, guard, start)
     if adopt and (adopt != state.start or state.undone):
         event = relaid(context, {}, adopt)
         if event.evictions and state.purpose == "apply":
@@ -83,6 +80,19 @@ async def _prepare(context: Context, auditor: Auditor, adopt: str | None) -> Non
         context.record(event)
     if adopt or state.session > 1:
         await gate(context, auditor, guards_only=True)
+
+
+async def _refuse(context: Context, auditor: Auditor, guard: BoundCheck, start: str) -> NoReturn:
+    """Explain a guard that fails on the starting tree."""
+    evidence = context.state.evidence_for(guard.key, start)[-1]
+    writing = bind(guard.check.model_copy(update={"scratch": True}), None, guard.scope)
+    remedy = 'If it is meant to pass only once the work is done, give it `when = "end"`.'
+    if evidence.verdict == "fail" and (await auditor.prove(writing, start, "start")).verdict == "pass":
+        remedy = "It passes where it may write beside its sources, so give it `scratch = true`."
+    raise MeaError(
+        f"The {guard} does not pass on the project as it is: it {evidence.detail}.\nNothing was run. {remedy}\n\n"
+        + tail(context.ledger.output(evidence.execution.log), 40)
+    )
 
 
 async def _deliver(context: Context, auditor: Auditor, project: Project, stopped: str | None) -> Ending:

@@ -121,6 +121,8 @@ def find_run(run_id: str | None, root: Path) -> RunFolder:
     if run_id is None:
         if found := runs(root):
             return found[0]
+        if above := next(filter(runs, root.parents), None):
+            raise MeaError(f"There are no runs of {root}, but there are of {above}. Change to it, or name it with -C.")
         raise MeaError(f"There are no runs of {root} yet. Start one with `mea run PLAN`.")
     for scope in (root, None):
         found = [run for run in runs(scope) if run_id and run.id.endswith(run_id)]

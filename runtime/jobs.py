@@ -13,6 +13,7 @@ from .builds import Recipe
 from .checks import BoundCheck, limits_of
 from .errors import MeaError
 from .events import Execution, Options, Survey, Verdict
+from .hints import hint
 from .ignore import IgnoreRules
 from .plan import Contract, Plan, Setup
 from .secrets import keys_for
@@ -84,7 +85,7 @@ class Jobs:
     def for_shell(self, command: str, contract: Contract | None, scope: Scope, view: View) -> Job:
         """A person's command, in the Executor's sandbox less its secrets."""
         contract = (contract or Contract(id="shell")).model_copy(update={"secrets": (), "timeout": _SHELL_SECONDS})
-        return replace(self.for_executor(command, contract, scope, view, {}), terminal=True)
+        return replace(self.for_executor(command, contract, scope, view, {}), argv=shell.argv(command), terminal=True)
 
     def executor_fault(self, command: str, contract: Contract, result: Result) -> str | None:
         """Why a command that did run has failed, if it has."""
@@ -97,8 +98,8 @@ class Jobs:
         if result.agent and (result.capture or result.fault):
             return None if result.capture else result.fault
         if outcome.ending != "exited" or outcome.exit_code != 0:
-            hint = _refusals(result) or checks.hint(command, outcome.output, self._hidden, read_only=False)
-            return f"{quoted(command) if command else 'its agent'} {checks.ending(outcome, contract.timeout)}{hint}"
+            remedy = self._remedy(command, contract, result, read_only=False)
+            return f"{quoted(command) if command else 'its agent'} {checks.ending(outcome, contract.timeout)}{remedy}"
         return None if result.capture else f"its change could not be captured: {result.fault}"
 
     def judge(self, bound: BoundCheck, result: Result, tampered: list[str]) -> tuple[Verdict, str]:
@@ -114,8 +115,14 @@ class Jobs:
         verdict = checks.verdict(check.run, outcome)
         if verdict == "pass":
             return verdict, ""
-        hint = _refusals(result) or checks.hint(check.run, outcome.output, self._hidden, read_only=not check.scratch)
-        return verdict, checks.ending(outcome, check.timeout) + hint
+        remedy = self._remedy(check.run, bound.owner, result, read_only=not check.scratch)
+        return verdict, checks.ending(outcome, check.timeout) + remedy
+
+    def _remedy(self, command: str, contract: Contract | None, result: Result, *, read_only: bool) -> str:
+        assert result.outcome
+        declared = (*contract.reads, *contract.writes, *contract.shared) if contract else ()
+        named = PathSet(filter(self.site.rules.names_outright, declared))
+        return _refusals(result) or hint(command, result.outcome, self._hidden, named, read_only=read_only)
 
     def _setup_fault(self, result: Result) -> str:
         setup = self._plan.setup

@@ -1,0 +1,41 @@
+import pytest
+
+from mea.runtime import MeaError
+from mea.runtime.home import find_run
+from projects import contract
+
+
+def test_a_hidden_path_is_blamed_only_if_the_contract_does_not_name_it(project):
+    project.commit({".gitignore": "data/\n"}).write({"data/a.csv": "1\n", "data/b.csv": "2\n"})
+    report = project.run(
+        contract("named", "grep 9 data/a.csv", reads=["data/a.csv"]),
+        contract("other", "grep 2 data/b.csv", reads=["data/a.csv"]),
+    )
+    assert report.contract("named").reason.endswith("exited with 1")
+    assert "data is ignored" in report.contract("other").reason
+
+
+@pytest.mark.parametrize("command", ["blak file", "true && blak file"])
+def test_a_missing_program_is_named(project, command):
+    assert "there is no blak on the sandbox's PATH" in project.run(contract("c", command)).contracts[0].reason
+
+
+@pytest.mark.parametrize(
+    ("guard", "remedy"), [("touch out 2> /dev/null", "scratch = true"), ("test -e out", 'when = "end"')]
+)
+def test_a_guard_that_fails_at_the_start_gets_the_remedy_that_fits(project, guard, remedy):
+    with pytest.raises(MeaError, match=remedy):
+        project.run(contract("c", "true"), guards=[guard])
+
+
+def test_a_change_that_breaks_a_guard_twice_is_not_called_a_clash(project):
+    steady = [contract(f"ok{n}", f"sleep 0.{n}; touch ok{n}", f"ok{n}") for n in range(1, 9)]
+    report = project.run(contract("bad", "sleep 0.3; touch bad", "bad"), *steady, guards=["test ! -e bad"], jobs=9)
+    assert "guard `test ! -e bad` exited with 1" in report.contract("bad").reason
+    assert "landed before" not in report.contract("bad").reason
+
+
+def test_a_subfolder_points_to_the_project_that_has_runs(project):
+    project.write({"sub/f": ""}).run(contract("c", "true"))
+    with pytest.raises(MeaError, match=f"but there are of {project.path}"):
+        find_run(None, project.path / "sub")
