@@ -80,7 +80,7 @@ class _Writer:
         folder, times = str(self._top / self._prefix), itertools.count(1)
         for landing in (None, *state.landings):
             tree, mtime = landing.tree if landing else state.start, next(times)
-            checkout.move(trees, folder, previous or EMPTY, tree, lambda _path, _entry, mtime=mtime: mtime)
+            checkout.move(trees, folder, previous or EMPTY, tree, mtime)
             # mea's trees hold no caches, and their absence is no deletion.
             caches = (f":(exclude,glob)**/{name}{below}" for name in sorted(CACHES) for below in ("", "/**"))
             self.git("add", "--all", "--", f":(literal){self._prefix}", *caches)

@@ -58,7 +58,7 @@ class Builds:
         remove(files)
         files.mkdir(checkout.FOLDER_MODE)
         try:
-            checkout.move(self._trees, str(files), EMPTY, inputs, lambda _path, _entry: now)
+            checkout.move(self._trees, str(files), EMPTY, inputs, now)
             build(str(files))
             for output in self._recipe.outputs:
                 _settle(files, output)

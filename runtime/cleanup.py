@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..sandbox import backends
 from ..sandbox.files import locked, remove
-from ..sandbox.snapshots.pool import reclaim
+from ..sandbox.snapshots.scratch import reclaim
 from ..sandbox.store import EMPTY, Store
 from ..sandbox.trees import Trees
 from . import reuse

@@ -4,7 +4,7 @@ import os
 import re
 import stat
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,6 +52,8 @@ class Project:
         self._trees = trees
         self._cache = StatCache(state / "stat-cache", trees)
         self._lock = threading.Lock()
+        self.on_folder: Callable[[str, str], None] | None = None
+        """Told of each folder that is not ignored, and its tree, after those below it."""
         own = (folder.resolve() for folder in (skip, state, trees.store.folder) if folder)
         self._skipped = [str(folder.relative_to(self.root)) for folder in own if self.root in folder.parents]
 
@@ -62,7 +64,8 @@ class Project:
         with self._lock:
             try:
                 self._cache.begin()
-                scan = _Walk(self.root, self._trees, self._cache, [*self._skipped, *skip]).scan(writes, reads)
+                walk = _Walk(self.root, self._trees, self._cache, [*self._skipped, *skip], self.on_folder)
+                scan = walk.scan(writes, reads)
                 self._cache.save()
             except PermissionError as error:
                 raise MeaError(
@@ -76,12 +79,20 @@ class Project:
 class _Walk:
     """One scan. A `folder` is relative to the root and ends in `/`, or is ''."""
 
-    def __init__(self, root: Path, trees: Trees, cache: StatCache, skipped: list[str]) -> None:
+    def __init__(
+        self,
+        root: Path,
+        trees: Trees,
+        cache: StatCache,
+        skipped: list[str],
+        on_folder: Callable[[str, str], None] | None,
+    ) -> None:
         self._root = root
         self._base = os.path.join(root, "")
         self._trees = trees
         self._cache = cache
         self._skipped = skipped
+        self._on_folder = on_folder
         self._rules = IgnoreRules()
         self._dependencies: dict[str, Stamp] = {}
         self._left_out: dict[str, _Stamps] = {}
@@ -165,7 +176,10 @@ class _Walk:
                 subtrees[name] = self._visible(f"{path}/", listing)
         if left_out:
             self._left_out[folder] = left_out
-        return self._cache.tree(folder, self._base + folder, files, subtrees)
+        tree = self._cache.tree(folder, self._base + folder, files, subtrees)
+        if self._on_folder:
+            self._on_folder(folder, tree)
+        return tree
 
     def _list(self, folder: str) -> tuple[_Stamps, _Stamps, bool]:
         """The files and links in `folder`, its subfolders, and whether it has a .git. One that is gone is empty."""

@@ -58,10 +58,11 @@ def load_report(folder: RunFolder, state: State | None = None, *, contracts: boo
             "branch": state.branched.name if state.branched and state.branched.tree == state.head else None,
             "cost": {role: asdict(spending) for role, spending in state.spending.items()},
             **_task(state),
-            "contracts": [
+            # One at a time, or a large run would be in memory twice.
+            "contracts": (
                 contract_report(state, record, status, outputs.get(logs.get(name, "")), lapsed)
                 for name, record in listed.items()
-            ],
+            ),
         }
     )
 

@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import sqlite3
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from ..sandbox.protocol import Sandbox, SandboxError
+from ..sandbox.snapshots import Draft
 from ..sandbox.store import Store, StoreError
 from ..sandbox.trees import Trees
 from ..scheduler.placement import Embedded, Placement
@@ -88,7 +89,7 @@ class Session:
         options = with_budget(options, plan)
         with plain_errors(), self._resources:
             sandbox, (scan, items) = await self._import(
-                plan, options, lambda: survey(self._project, self._trees, plan, limit)
+                plan, options, lambda opening: self._survey(plan, options, limit, opening)
             )
             folder = self._own(folder or RunFolder.create(self._home))
             await self._drive(await to_completion(lambda: self._open(folder, plan, options, sandbox, scan, items)))
@@ -105,12 +106,14 @@ class Session:
             plan, items = restored_plan(state)
             options, adopts = how.options(state), how.adopts(state)
             sandbox, scan = await self._import(
-                plan, options, lambda: scan_for(self._project, plan, plan.contracts, state.managed) if adopts else None
+                plan,
+                options,
+                lambda _: scan_for(self._project, plan, plan.contracts, state.managed) if adopts else None,
             )
             context = await to_completion(lambda: self._reopen(ledger, how, plan, sandbox, scan, items))
             await self._drive(context, scan and scan.tree)
 
-    async def _import(self, plan: Plan, options: Options, read: Callable[[], T]) -> tuple[Sandbox, T]:
+    async def _import(self, plan: Plan, options: Options, read: Callable[[Future[Sandbox]], T]) -> tuple[Sandbox, T]:
         """Read the user's folder, and open the sandbox meanwhile."""
 
         def open_sandbox() -> Sandbox:
@@ -122,8 +125,21 @@ class Session:
         with ThreadPoolExecutor(1) as meanwhile:
             opening = meanwhile.submit(open_sandbox)
             async with holding(self._project, self._trees):
-                found = await to_completion(read)
+                found = await to_completion(lambda: read(opening))
             return await to_completion(opening.result), found
+
+    def _survey(
+        self, plan: Plan, options: Options, limit: int | None, opening: Future[Sandbox]
+    ) -> tuple[Scan, list[Item]]:
+        snapshots = self._home / "snapshots"
+        if options.snapshots == "copy" or options.ray or not Draft.is_of_use(snapshots):
+            return survey(self._project, self._trees, plan, limit)
+        with contextlib.closing(Draft(self._trees, snapshots)) as draft:
+            self._project.on_folder = draft.offer
+            scan, items = survey(self._project, self._trees, plan, limit)
+            if "overlay" in opening.result().features:
+                draft.finish(scan.tree)
+        return scan, items
 
     def _open(
         self, folder: RunFolder, plan: Plan, options: Options, sandbox: Sandbox, scan: Scan, items: list[Item]

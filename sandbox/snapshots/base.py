@@ -12,26 +12,31 @@ from typing import TextIO
 
 from .. import checkout
 from ..files import locked, remove
+from ..filling import Filling
 from ..store import EMPTY, Entry
 from ..trees import Trees
 from . import gitfiles
 
 _PACK_BYTES = 64 << 20
 
+Begun = tuple[Filling, str]
+"""A folder that is being filled, and the tree that it will hold."""
+
 
 class Base:
     """`files` holds the tree; `objects` holds its git objects and the shared half of a split index."""
 
-    def __init__(self, trees: Trees, bases: Path, tree: str, *, with_files: bool) -> None:
+    def __init__(self, trees: Trees, bases: Path, tree: str, *, with_files: bool, begun: Begun | None = None) -> None:
         self.tree = tree
         self._trees = trees
         bases.mkdir(parents=True, exist_ok=True)
         with locked(bases / "lock"):
             self._folder, self._lock, state = self._claim(bases, with_files)
             self.files, self.objects = str(self._folder / "files"), self._folder / "objects"
-            self.stamp: int = state["stamp"]
+            begun = begun if state["objects"] is None else None
+            self.stamp: int = begun[0].mtime if begun else state["stamp"]
             if state["objects"] != tree or (with_files and state["files"] != tree):
-                self._update(state, with_files)
+                self._update(state, with_files, begun)
             fcntl.flock(self._lock, fcntl.LOCK_SH)
         self.shared_index: str = state["index"]
         self._paths = (self._folder / "paths").read_bytes().split(b"\0")
@@ -52,21 +57,21 @@ class Base:
                 return folder, lock, state
         raise AssertionError
 
-    def _update(self, state: dict, with_files: bool) -> None:
+    def _update(self, state: dict, with_files: bool, begun: Begun | None) -> None:
         # Without its state a base is rebuilt, so dying halfway is harmless.
         remove(self._folder if state["objects"] is None else self._folder / "state")
         os.makedirs(self.files, checkout.FOLDER_MODE, exist_ok=True)
-        with contextlib.ExitStack() as meanwhile:
-            if with_files and state["files"] == EMPTY:
-                lock = self._lock.fileno()
-                meanwhile.enter_context(checkout.filling(self._trees, self.files, self.tree, self.stamp, lock))
-            elif with_files:
-                checkout.move(self._trees, self.files, state["files"], self.tree, self.stamp)
+        if with_files and state["files"] == EMPTY and not begun:
+            begun = Filling(self._trees, self.files, self.stamp, self._lock.fileno()), self.tree
+        with begun[0].finishing(begun[1]) if begun else contextlib.nullcontext():
             if state["objects"] != self.tree:
                 state |= {"objects": self.tree, "index": self._write_objects()}
+        if begun:
+            os.rename(begun[0].folder, self.files)
         if with_files:
+            checkout.move(self._trees, self.files, begun[1] if begun else state["files"], self.tree, self.stamp)
             state["files"] = self.tree
-        (self._folder / "state.new").write_text(json.dumps(state))
+        (self._folder / "state.new").write_text(json.dumps(state | {"stamp": self.stamp}))
         (self._folder / "state.new").replace(self._folder / "state")
 
     def _write_objects(self) -> str:
@@ -123,6 +128,15 @@ def link_large(trees: Trees, objects: Path, oid: str) -> None:
         os.link(trees.store.large_path(oid), target)
 
 
+def is_missing(bases: Path) -> bool:
+    return _read_state(bases / "0")["objects"] is None
+
+
+def new_stamp() -> int:
+    """A modification time for a base's files."""
+    return int(time.time()) - 4
+
+
 def _read_state(folder: Path) -> dict:
     """A base is never synced to disk, so one from before the last boot is not trusted."""
     boot = time.time() - time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
@@ -132,4 +146,4 @@ def _read_state(folder: Path) -> dict:
             return state
     except (FileNotFoundError, ValueError):
         pass
-    return {"boot": boot, "stamp": int(time.time()) - 4, "files": EMPTY, "objects": None}
+    return {"boot": boot, "stamp": new_stamp(), "files": EMPTY, "objects": None}

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from .. import checkout
 from ..files import remove, strip_attributes
+from ..filling import Filling
 from ..protocol import Bind, Mount
 from ..store import EMPTY
 from ..trees import Trees
@@ -127,7 +128,7 @@ class CopySlot:
             from .notices import Notices
 
             self._watch.notices = Notices(self.written, self._base.size)
-        with checkout.filling(self._trees, self.written, self._base.tree, self._base.stamp, lock):
+        with Filling(self._trees, self.written, self._base.stamp, lock).finishing(self._base.tree):
             paths = [path for path, _ in self._trees.walk(self._base.tree)]
         for path in paths:
             self._watch.note(path)

@@ -1,18 +1,14 @@
 """Hands out snapshots. A slot is a folder that serves one snapshot at a time and is reused for the next."""
 
 import contextlib
-import fcntl
 import itertools
 import os
-import subprocess
-import tempfile
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..files import locked, remove
 from ..protocol import Bind, Mount, Overlay
 from ..store import EMPTY
 from ..trees import Trees
@@ -21,10 +17,10 @@ from .capture import Capture, Skip, capture
 from .copy import LARGE, CopySlot, Mirror
 from .overlay import OverlaySlot, clear_scratch, make_scratch
 from .repository import OBJECTS
+from .scratch import Scratch
 
 MOVABLE_LIMIT = 256
 """With more entries than this in folders that may be renamed, a warm copy is cheaper than filling an upper layer."""
-_REMOVERS = 4
 
 Slot = OverlaySlot | CopySlot
 
@@ -82,14 +78,7 @@ class Snapshots:
         self._large: list[CopySlot] = []
         self._numbers = itertools.count()
         self._lock = threading.Lock()
-        (folder / "scratch").mkdir(exist_ok=True)
-        with locked(folder / "scratch.lock"):
-            # A long run leaves much behind, and its resume should not wait for that.
-            self._reclaiming = threading.Thread(target=_remove_claimed, args=(_claim_abandoned(folder / "scratch"),))
-            self._reclaiming.start()
-            self._scratch = Path(tempfile.mkdtemp(dir=folder / "scratch"))
-            self._owner = os.open(self._scratch, os.O_RDONLY)
-            fcntl.flock(self._owner, fcntl.LOCK_EX)
+        self._scratch = Scratch(folder)
 
     @contextlib.contextmanager
     def open(self, view: View) -> Iterator[Snapshot]:
@@ -137,24 +126,26 @@ class Snapshots:
         if not view.hermetic:
             return self._base
         with self._lock:
-            self._empty_base = self._empty_base or Base(self._trees, self._scratch / "bases", EMPTY, with_files=False)
+            self._empty_base = self._empty_base or Base(
+                self._trees, self._scratch.path / "bases", EMPTY, with_files=False
+            )
             return self._empty_base
 
     def _take(self, kind: type[Slot], base: Base, tree: str) -> Slot:
         with self._lock:
             if idle := self._idle[kind, base]:
                 return idle.pop(next((n for n, slot in enumerate(idle) if tree in (slot.tree, slot.left)), -1))
-        slot = kind(self._trees, base, self._scratch / str(next(self._numbers)))
+        slot = kind(self._trees, base, self._scratch.path / str(next(self._numbers)))
         if isinstance(slot, CopySlot) and base.size >= LARGE:
             self._large.append(slot)
-            slot.fill(self._owner)
+            slot.fill(self._scratch.lock)
         return slot
 
     def _take_layer(self, source: str) -> Mirror | str:
         with self._lock:
             if idle := self._idle_layers[source]:
                 return idle.pop()
-        folder = self._scratch / str(next(self._numbers))
+        folder = self._scratch.path / str(next(self._numbers))
         if not self._overlay:
             return Mirror(source, str(folder / "files"))
         folder.mkdir()
@@ -166,38 +157,4 @@ class Snapshots:
                 base.close()
         for slot in self._large:
             slot.close()
-        # Side by side. Whatever they leave is removed below.
-        folders = list(self._scratch.iterdir())
-        commands = [["rm", "-rf", "--", *folders[n::_REMOVERS]] for n in range(min(_REMOVERS, len(folders)))]
-        for removal in [subprocess.Popen(argv, stderr=subprocess.DEVNULL) for argv in commands]:
-            removal.wait()
-        remove(self._scratch)
-        os.close(self._owner)
-        self._reclaiming.join()
-
-
-def reclaim(scratch: Path) -> None:
-    """Remove the scratch of processes that are gone."""
-    _remove_claimed(_claim_abandoned(scratch))
-
-
-def _claim_abandoned(scratch: Path) -> list[tuple[Path, int]]:
-    """A live process holds a lock on its folder. Each other folder comes with the descriptor that now locks it."""
-    claimed = []
-    for folder in scratch.iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            descriptor = os.open(folder, os.O_RDONLY)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                claimed.append((folder, descriptor))
-            except BlockingIOError:
-                os.close(descriptor)
-    return claimed
-
-
-def _remove_claimed(claimed: list[tuple[Path, int]]) -> None:
-    for folder, descriptor in claimed:
-        # What can't be removed now is found again by the next run.
-        with contextlib.suppress(OSError):
-            remove(folder)
-        os.close(descriptor)
+        self._scratch.close()

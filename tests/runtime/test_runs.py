@@ -290,8 +290,10 @@ def test_each_event_names_its_role_parent_and_tree(project):
 
 def test_a_large_project_is_checked_out_whole(project, snapshots):
     project.write({f"d{n % 50}/e{n % 7}/f{n}": f"{n}\n" for n in range(2500)})
-    whole = 'test "$(cat d*/*/* | sort -u | wc -l)" = 2500 -a -z "$(git status --porcelain)" && git fsck'
-    assert project.run(contract("c", whole)).status == "completed"
+    project.write({".gitignore": "*.so\n", "d7/e0/built.so": "built\n", "odd\nname\udcff/f": ""})
+    (project / "d9/e2/a-link").symlink_to("f9")
+    whole = 'test "$(cat d*/*/* | sort -u | wc -l)" = 2501 -a -z "$(git status --porcelain)" && git fsck'
+    assert project.run(contract("c", f"{whole} && test -e odd*/f -a -L d9/e2/a-link")).status == "completed"
 
 
 def test_a_command_of_plain_words_behaves_as_in_a_shell(project):

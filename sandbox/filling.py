@@ -1,0 +1,113 @@
+"""Writing a whole tree into an empty folder. For a large one, other processes help, even before all of it is known."""
+
+import contextlib
+import itertools
+import os
+import select
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from . import checkout
+from .store import Store
+from .trees import Trees
+
+_ENTRIES_A_HELPER = 1500
+_MOST_HELPERS = min(3, (os.cpu_count() or 1) - 1)
+_BATCH = 400
+"""Entries that are offered to the helpers at once, since each time the store must be flushed."""
+_HELP = "import sys; sys.path.append(sys.argv.pop()); from sandbox.filling import _help; _help(*sys.argv[1:])"
+
+
+class Filling:
+    """Helpers inherit `lock`, so that nobody takes the folder over while one of them outlives this process."""
+
+    def __init__(self, trees: Trees, folder: str, mtime: int, lock: int) -> None:
+        self._trees, self.folder, self.mtime, self._lock = trees, folder, mtime, lock
+        self._helpers: dict[subprocess.Popen[bytes], int] = {}
+        self._offers: list[bytes] = []
+        self._entries = self._offered = 0
+
+    def offer(self, prefix: str, tree: str) -> None:
+        """Name a folder of the tree to come, after those below it. `prefix` ends in `/`."""
+        self._offers.append(os.fsencode(f"{tree}{prefix}").hex().encode() + b"\n")
+        self._entries += self._trees.width(tree)
+        if self._entries > self._offered + _BATCH:
+            self._hand_over(wait=False)
+
+    @contextlib.contextmanager
+    def finishing(self, tree: str) -> Iterator[None]:
+        """The whole tree is written by the end of the block."""
+        enough = itertools.islice(self._trees.walk(tree), _MOST_HELPERS * _ENTRIES_A_HELPER)
+        self._entries, self._offers = sum(1 for _ in enough), [tree.encode().hex().encode() + b"\n"]
+        with contextlib.closing(self):
+            self._hand_over(wait=True)
+            yield
+            _fill(self._trees, f"{self.folder}/", tree, self.mtime, set())
+            for helper in self._helpers:
+                errors = helper.communicate()[1].decode(errors="replace")
+                if helper.returncode:
+                    raise OSError(f"could not write {self.folder}: {errors.strip().rpartition(chr(10))[2]}")
+
+    def _hand_over(self, *, wait: bool) -> None:
+        """Helpers that are behind miss an offer, which only leaves that folder for later."""
+        while len(self._helpers) < min(_MOST_HELPERS, self._entries // _ENTRIES_A_HELPER):
+            self._start_helper()
+        if not self._helpers:
+            return
+        self._trees.store.flush()
+        for pipe in self._helpers.values():
+            os.set_blocking(pipe, wait)
+            with contextlib.suppress(BlockingIOError, BrokenPipeError):
+                for offer in self._offers:
+                    os.write(pipe, offer if len(offer) <= select.PIPE_BUF else b"")
+        self._offers, self._offered = [], self._entries
+
+    def _start_helper(self) -> None:
+        python = [sys.executable, "-I", "-S", "-X", f"utf8={sys.flags.utf8_mode}", "-c", _HELP]
+        helper = subprocess.Popen(
+            [*python, self._trees.store.folder, self.folder, str(self.mtime), Path(__file__).absolute().parents[1]],
+            stdin=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            pass_fds=[self._lock],
+            start_new_session=True,
+        )
+        assert helper.stdin
+        self._helpers[helper] = helper.stdin.fileno()
+
+    def close(self) -> None:
+        while self._helpers:
+            with self._helpers.popitem()[0] as helper:
+                helper.kill()
+
+
+def _fill(trees: Trees, folder: str, tree: str, mtime: int, seen: set[str]) -> None:
+    """Whoever makes a folder's first file writes the rest of them, so processes share the work without talking."""
+    if folder in seen:
+        return
+    seen.add(folder)
+    os.makedirs(folder, checkout.FOLDER_MODE, exist_ok=True)
+    entries = trees.listing(tree).items()
+    files = [item for item in entries if not item[1].is_folder]
+    if files and not os.path.lexists(folder + files[0][0]):
+        at = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            for name, entry, data in trees.store.with_bytes(files):
+                checkout.write(trees.store, name, entry, mtime, data, at)
+        except FileExistsError as error:
+            if files[0][0] not in (error.filename, error.filename2):
+                raise
+        finally:
+            os.close(at)
+    for name, entry in entries:
+        if entry.is_folder:
+            _fill(trees, f"{folder}{name}/", entry.id, mtime, seen)
+
+
+def _help(store: str, folder: str, mtime: str) -> None:
+    trees, seen = Trees(Store(Path(store))), set()
+    for line in sys.stdin:
+        offer = os.fsdecode(bytes.fromhex(line))
+        _fill(trees, f"{folder}/{offer[40:]}", offer[:40], int(mtime), seen)
+    os._exit(0)
