@@ -107,6 +107,8 @@ class Execution(Data, kw_only=True):
     peak_memory: int | None = None
     refused: list[str] = []
     """Hosts that the gateway did not let it reach."""
+    in_setup: bool = False
+    """The setup failed, so the command itself never started. All else here is about the setup."""
     agent_ending: str | None = None
     reply: str | None = None
     """An agent's last words and its trajectory are logs too. They are claims, and no part of the state."""

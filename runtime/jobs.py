@@ -154,6 +154,7 @@ def execution_of(result: Result, keep: Callable[[bytes], str | None]) -> Executi
         cpu_seconds=outcome.cpu_seconds,
         peak_memory=outcome.peak_memory,
         refused=list(result.refused),
+        in_setup=result.in_setup,
         agent_ending=session and session.ending,
         reply=session and keep(session.reply.encode(errors="replace")),
         trajectory=session and keep(session.trajectory),

@@ -130,8 +130,8 @@ def contract_report(state: State, record: Record, run: RunStatus, output: str | 
 
 
 def _effect(record: Record) -> dict:
-    executed = [attempt for attempt in record.attempts if not attempt.inquiry]
-    compensations = executed[-1].compensations
+    executed = [attempt for attempt in record.attempts if attempt.may_have_run]
+    compensations = executed[-1].compensations if executed else []
     if compensations:
         last = compensations[-1]
         outcome = "compensated" if last.succeeded else f"compensation {'failed' if last.execution else 'unknown'}"

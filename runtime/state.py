@@ -60,6 +60,10 @@ class Attempt(Data, kw_only=True):
     """When it failed."""
     compensations: list[Compensation] = []
 
+    @property
+    def may_have_run(self) -> bool:
+        return not (self.inquiry or (self.execution and self.execution.in_setup))
+
 
 class Effect(NamedTuple):
     attempt: Attempt
@@ -87,7 +91,7 @@ class Record(Data, kw_only=True):
 
     def standing_effect(self) -> Effect | None:
         """What it may have done outside that no compensation has taken back, and no inquiry has ruled out."""
-        executed = next((attempt for attempt in reversed(self.attempts[self.forgiven :]) if not attempt.inquiry), None)
+        executed = next((attempt for attempt in reversed(self.attempts[self.forgiven :]) if attempt.may_have_run), None)
         if executed is None or any(compensation.succeeded for compensation in executed.compensations):
             return None
         inquiries = self.attempts[executed.number :]

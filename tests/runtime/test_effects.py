@@ -187,3 +187,12 @@ def test_expired_evidence_is_stale_and_is_gathered_again(project, outside):
     outside.log.append(("DELETE", "x", ""))
     report = apply(project=project.path)
     assert (statuses(report), report.applied, (project / "a").exists()) == ({"x": "failed"}, False, False)
+
+
+def test_a_command_whose_setup_failed_has_no_effect_to_compensate(project, outside):
+    setup = {"run": "mkdir lib && ! { test -e a && test -e b; }", "inputs": ["a", "b"], "outputs": "lib"}
+    pair = [contract(name, f"touch {name}", name) for name in "ab"]
+    acts = outside.contract("x", needs=["a", "b"], compensate=outside.curl("DELETE", "x"))
+    report = project.run(*pair, acts, plan={"setup": setup})
+    assert "the setup" in report.contract("x").attempts[0].reason
+    assert (outside.changes(), report.effects[0].outcome) == ([], "absent")
