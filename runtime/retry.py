@@ -1,11 +1,13 @@
 """What follows a failure. Decided from the ledger alone."""
 
 import re
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from .events import Cause, Failure
-from .plan import Contract
 from .state import Record
+
+if TYPE_CHECKING:
+    from .plan import Contract
 
 RERUNS = 3
 """How often a contract runs again for each of the causes that are not its own fault."""
@@ -13,11 +15,13 @@ RERUNS = 3
 _OWN: tuple[Cause, ...] = ("executor", "write_set", "audit")
 
 
-def is_unrepeatable(contract: Contract) -> bool:
+def is_unrepeatable(contract: "Contract") -> bool:
     return contract.acts_outside and not contract.idempotent
 
 
-def status_after(contract: Contract, record: Record, failure: Failure) -> Literal["pending", "failed", "inconclusive"]:
+def status_after(
+    contract: "Contract", record: Record, failure: Failure
+) -> Literal["pending", "failed", "inconclusive"]:
     """The contract's status once its last attempt has met `failure`."""
     *before, last = record.attempts[min(record.turn, len(record.attempts) - 1) :]
     if failure.cause == "inconclusive":
