@@ -12,7 +12,9 @@ from harness import Contender
 
 
 def cases(settings, folder):
-    image = settings.image or private_engine()
+    image = settings.image
+    if not image:
+        image, os.environ["DOCKER_HOST"] = private_engine()
     return [case(size, image, settings, folder) for size in settings.files]
 
 
@@ -23,8 +25,7 @@ def private_engine():
     if reason := engine.missing():
         sys.exit(f"Cannot start an engine: {reason}. Give --image to use your own.")
     atexit.register((stack := contextlib.ExitStack()).close)
-    os.environ["DOCKER_HOST"] = stack.enter_context(engine.started()).host
-    return engine.IMAGE
+    return engine.IMAGE, stack.enter_context(engine.started()).host
 
 
 def case(size, image, settings, folder):

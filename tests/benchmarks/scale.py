@@ -1,79 +1,14 @@
-"""How mea's cost grows, how close it comes to an ideal schedule, and what its less travelled paths take.
+"""How mea's cost grows, and how close it comes to an ideal schedule. Times are of the whole command."""
 
-Each part prints Markdown rows. Times are of the whole command, and the median of --rounds.
-"""
-
-import argparse
-import contextlib
-import json
-import os
 import random
-import statistics
-import subprocess
 import sys
-import tempfile
-import time
-from pathlib import Path
 
-from harness import environment, make_repository, mea
+from bench import main, row
+from edits import SCRIPT
+from harness import mea
 
 from mea.runtime.home import runs
 from mea.runtime.ledger import read_state
-from mea.sandbox.files import remove
-
-FILLER = "".join(f"setting_{line} = {line}\n" for line in range(40))
-
-
-class Bench:
-    """A project of `size` files with a state folder of its own."""
-
-    def __init__(self, folder, size, rounds):
-        self.folder, self.rounds = Path(tempfile.mkdtemp(dir=folder)), rounds
-        self.root, self.paths = self.folder / "project", [f"src/p{n // 100}/m{n}.py" for n in range(size)]
-        os.environ["MEA_HOME"] = str(self.folder / "home")
-        self.env = environment(folder)
-        files = {path: f"# {path}\nstate = 'old'\n{FILLER}" for path in self.paths}
-        make_repository(self.root, files | {".gitignore": "node_modules/\n"}, self.env)
-        self.peak = 0
-
-    def close(self):
-        remove(self.folder)
-
-    def edits(self, count, **more):
-        return [
-            {"id": path, "run": f"sed -i s/old/new/ {path}", "writes": [path], "checks": [f"grep -q new {path}"]} | more
-            for path in self.paths[:: len(self.paths) // count][:count]
-        ]
-
-    def plan(self, contracts, **keys):
-        (path := self.folder / "plan.json").write_text(json.dumps({"contract": contracts, **keys}))
-        return path
-
-    def once(self, argv, status=0):
-        began = time.perf_counter()
-        with tempfile.TemporaryFile() as said:
-            process = subprocess.Popen(
-                argv, cwd=self.root, env=self.env, stdin=subprocess.DEVNULL, stdout=said, stderr=said
-            )
-            _, code, usage = os.wait4(process.pid, 0)
-            seconds, process.returncode = time.perf_counter() - began, os.waitstatus_to_exitcode(code)
-            if process.returncode != status:
-                said.seek(0)
-                sys.exit(f"{argv} exited with {process.returncode}:\n{said.read().decode()[-2000:]}")
-        self.peak = usage.ru_maxrss / 1024
-        return seconds
-
-    def median(self, argv, rounds=None):
-        return statistics.median(self.once(argv) for _ in range(rounds or self.rounds))
-
-    def run(self, contracts, *flags, jobs=2, rounds=None):
-        """After a first run has imported the project. The folder is left as it is, so every round does the same."""
-        self.once(mea("run", self.plan([{"id": "warm", "run": "true", "checks": "true"}])))
-        return self.median(mea("run", self.plan(contracts), "-j", jobs, "--no-apply", *flags), rounds)
-
-
-def row(what, figure):
-    print(f"| {what} | {figure} |", flush=True)
 
 
 def files(bench):
@@ -90,8 +25,11 @@ def files(bench):
 def contracts(bench):
     with bench(3000) as one:
         few, many = one.run(one.edits(300)), one.run(one.edits(3000), rounds=1)
+        (listing := one.folder / "list").write_text("file\n" * 500)
+        floor = one.median(["bash", SCRIPT, listing, "2", "floor"]) / 500
     row("300 and 3,000 contracts", f"{few:.2f} s, {many:.1f} s: {many / few:.1f}x")
-    row("one more contract", f"{(many - few) / 2700 * 1000:.1f} ms")
+    more = (many - few) / 2700
+    row("one more contract; two bare launches", f"{more * 1000:.1f} ms; {floor * 1000:.1f} ms: {more / floor:.2f}x")
 
 
 def large_run(bench):
@@ -143,40 +81,5 @@ def start_up(bench):
             row(f"`mea {command}`", f"{seconds * 1000:.0f} ms: {seconds / floor:.1f}x `import pydantic`")
 
 
-def paths(bench):
-    with bench(5000) as one:
-        row("100 edits on 5,000 files: overlay snapshots", f"{one.run(one.edits(100)):.2f} s")
-        row("the same on warm copies", f"{one.run(one.edits(100), '--snapshots', 'copy'):.2f} s")
-        row('the same with `writes = ["**"]`, so one at a time', f"{one.run(one.edits(100, writes=['**'])):.2f} s")
-        chain = [work | {"needs": [last["id"]]} for last, work in zip(one.edits(100), one.edits(100)[1:], strict=False)]
-        row("the same as a chain", f"{one.run([one.edits(100)[0], *chain]):.2f} s")
-        call = f"from mea.runtime import run; run({str(one.plan(one.edits(100)))!r}, jobs=2, apply=False)"
-        row("the same from Python", f"{one.median([sys.executable, '-c', call]):.2f} s")
-        everything = {"id": "all", "run": "sed -i s/old/new/ src/*/*", "writes": ["src"], "checks": "true"}
-        row("one contract that changes 5,000 files", f"{one.run([everything]):.2f} s")
-        row("`mea apply` of that, and `mea undo`", f"{one.once(mea('apply')):.2f} s, {one.once(mea('undo')):.2f} s")
-        big = {"id": "big", "run": "head -c 1G /dev/zero > big", "writes": ["big"], "checks": "test -s big"}
-        row("one contract that writes 1 GB", f"{one.run([big], rounds=1):.2f} s, {one.peak:.0f} MB")
-        for n in range(100_000):
-            (package := one.root / f"node_modules/p{n // 100}").mkdir(parents=True, exist_ok=True)
-            (package / f"{n}.js").touch()
-        row("100 edits beside a `node_modules` of 100,000 files", f"{one.run(one.edits(100)):.2f} s")
-        row("10 of those on warm copies", f"{one.run(one.edits(10), '--snapshots', 'copy', rounds=1):.1f} s")
-
-
-PARTS = {part.__name__: part for part in (start_up, files, contracts, schedule, paths, guards, large_run)}
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("parts", nargs="*", help=f"by default all of: {', '.join(PARTS)}")
-    parser.add_argument("--rounds", type=int, default=3)
-    settings = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="mea-benchmark-") as folder:
-        print("| what | figure |\n|---|---|")
-        for name in settings.parts or PARTS:
-            PARTS[name](lambda size: contextlib.closing(Bench(Path(folder).resolve(), size, settings.rounds)))
-
-
 if __name__ == "__main__":
-    main()
+    main(__doc__, start_up, files, contracts, schedule, guards, large_run)
