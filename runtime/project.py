@@ -1,10 +1,13 @@
 """Importing the user's folder. Nothing here writes to it."""
 
+import contextlib
+import itertools
 import os
 import re
 import stat
 import threading
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -96,6 +99,8 @@ class _Walk:
         self._rules = IgnoreRules()
         self._dependencies: dict[str, Stamp] = {}
         self._left_out: dict[str, _Stamps] = {}
+        self._listed: dict[str, tuple[_Stamps, _Stamps, bool]] = {}
+        """Folders of the last scan, read while git was at work."""
 
     def scan(self, writes: Iterable[str], reads: Iterable[str]) -> Scan:
         """First what is not ignored, which also finds the rules; then the ignored paths that are wanted after all."""
@@ -126,7 +131,12 @@ class _Walk:
         names = self._root.relative_to(repository.top).parts
         above = ["".join(f"{name}/" for name in names[:depth]) for depth in range(len(names) + 1)]
         self._rules = rules = IgnoreRules(prefix=above.pop(), fold_case=repository.fold_case)
-        listing = repository.listing(self._root, "")
+        with ThreadPoolExecutor(1) as meanwhile:
+            asking = meanwhile.submit(repository.listing, self._root, "")
+            for folder in itertools.takewhile(lambda _: not asking.done(), self._cache.folders()):
+                with contextlib.suppress(OSError):  # It may be ignored by now.
+                    self._listed[folder] = self._list(folder)
+        listing = asking.result()
         for text in repository.excludes():
             rules.add("", text)
         for folder in above:
@@ -152,7 +162,7 @@ class _Walk:
         return listing
 
     def _visible(self, folder: str, listing: git.Listing | None) -> str:
-        files, folders, has_git = self._list(folder)
+        files, folders, has_git = self._listed.pop(folder, None) or self._list(folder)
         if has_git and folder and listing is None:
             listing = self._nested(folder)
         if ".gitignore" in files:

@@ -7,7 +7,7 @@ import os
 import stat
 import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ..sandbox.store import EMPTY, LARGE, Entry, ResizedError
@@ -53,6 +53,10 @@ class StatCache:
         self._known = self._known or self._load()
         self._seen, self._changed, self._started = {}, False, time.time_ns()
 
+    def folders(self) -> Iterator[str]:
+        """The keys of the last scan that are plain paths."""
+        return (key for key in self._known if "\0" not in key)
+
     def tree(self, key: str, folder: str, files: Mapping[str, Stamp], subtrees: dict[str, str]) -> str:
         """The tree of `files`, which lie in `folder` (ending in `/`), and `subtrees`. `key` names it across scans."""
         known = self._known.get(key)
@@ -90,7 +94,7 @@ class StatCache:
             try:
                 if tried and not is_storable((before := stamp(os.lstat(path)))[0]):
                     return None, None
-                entry = self._trees.store.put_path(path, before[0], before[1])
+                entry = self._trees.store.put_path(path, before[0], before[1], familiar=True)
                 if stamp(os.lstat(path)) == before:
                     return entry, None if is_racy(before[3], self._started) else before
             except OSError as error:

@@ -1,12 +1,11 @@
 """Comparing the user's folder with a stored tree, and listing the renames that turn it into another."""
 
 import errno
-import hashlib
 import os
 import stat
 from typing import NamedTuple
 
-from ..sandbox.store import EMPTY, LARGE, Entry, file_mode, object_id
+from ..sandbox.store import EMPTY, Entry, file_id, file_mode, object_id
 from ..sandbox.trees import FOLDER, Trees
 from .ignore import CACHES
 from .renames import Place, same_mount
@@ -65,14 +64,11 @@ def look(place: Place) -> Entry | None:
 
 
 def _hashed(place: Place, st: os.stat_result) -> Entry:
-    digest = hashlib.sha1(b"blob %d\0" % st.st_size)
     descriptor = place.open(os.O_RDONLY)
     try:
-        while chunk := os.read(descriptor, min(st.st_size + 1, LARGE)):
-            digest.update(chunk)
+        return Entry(file_mode(st.st_mode), file_id(descriptor, st.st_size))
     finally:
         os.close(descriptor)
-    return Entry(file_mode(st.st_mode), digest.hexdigest())
 
 
 def _names(place: Place) -> list[str]:

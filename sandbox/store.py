@@ -53,6 +53,14 @@ def object_id(kind: bytes, data: bytes) -> str:
     return hashlib.sha1(b"%s %d\0%s" % (kind, len(data), data)).hexdigest()
 
 
+def file_id(descriptor: int, size: int) -> str:
+    """The id that an open file of `size` bytes would have."""
+    digest = hashlib.sha1(b"blob %d\0" % size)
+    while chunk := os.read(descriptor, min(size + 1, _CHUNK)):
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
 def file_mode(st_mode: int) -> int:
     """The mode that is recorded for a regular file: no set-id bits, and always readable by its owner."""
     return stat.S_IFREG | st_mode & 0o777 | stat.S_IRUSR
@@ -106,14 +114,19 @@ class Store:
             if self._pending_bytes > _PENDING_LIMIT:
                 self.flush()
 
-    def put_path(self, path: str, mode: int, size: int) -> Entry:
-        """Add a regular file or a link, given what `lstat` said of it. A link is never followed."""
+    def put_path(self, path: str, mode: int, size: int, *, familiar: bool = False) -> Entry:
+        """Add a regular file or a link, given what `lstat` said of it. A link is never followed.
+
+        A `familiar` one may well be here already, and finding that out takes a quarter of the time of storing it.
+        """
         if stat.S_ISLNK(mode):
             return Entry(stat.S_IFLNK, self.put(os.fsencode(os.readlink(path))))
         descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         try:
             if size > LARGE:
-                oid = self.put_large(size, iter(lambda: os.read(descriptor, _CHUNK), b""))
+                if not (familiar and self._adopt(oid := file_id(descriptor, size), size)):
+                    os.lseek(descriptor, 0, os.SEEK_SET)
+                    oid = self.put_large(size, iter(lambda: os.read(descriptor, _CHUNK), b""))
             elif len(data := os.read(descriptor, size + 1)) == size:
                 oid = self.put(data)
             else:
@@ -136,16 +149,20 @@ class Store:
                 raise ResizedError("the file changed while it was being read")
             out.write(deflate.flush())
             out.flush()
-            target = self._large / digest.hexdigest()
-            # A shorter one was cut short by a power cut.
-            with contextlib.suppress(FileNotFoundError):
-                if target.stat().st_size < expected:
-                    target.unlink()
-            with contextlib.suppress(FileExistsError):
-                os.link(out.name, target)
-        with self._lock:
-            self._unsynced.append(target)
-        return target.name
+            while not self._adopt(oid := digest.hexdigest(), expected):
+                with contextlib.suppress(FileExistsError):
+                    os.link(out.name, self.large_path(oid))
+        return oid
+
+    def _adopt(self, oid: str, size: int) -> bool:
+        """Whether a large file is here. If so, the next sync covers it, whoever wrote it."""
+        with contextlib.suppress(FileNotFoundError):
+            if (path := self.large_path(oid)).stat().st_size >= size:
+                with self._lock:
+                    self._unsynced.append(path)
+                return True
+            path.unlink()  # A power cut has cut it short.
+        return False
 
     def small(self, oid: str) -> bytes | None:
         """A tree or a small file; None for a large file or an unknown id."""

@@ -5,6 +5,8 @@ one is kept until an edit removes it.
 """
 
 import functools
+import itertools
+import operator
 import os
 import re
 import stat
@@ -20,7 +22,7 @@ FOLDER = Entry(stat.S_IFDIR, EMPTY)
 
 Edits = Mapping[str, Entry | None]
 
-_RECORD = re.compile(rb"[0-7]+ ([^\0]+)\0.{20}", re.DOTALL)
+_RECORD = re.compile(rb"([0-7]+ ([^\0]+)\0.{20})", re.DOTALL)
 _CACHED_RECORDS = 300_000
 _TREE_WEIGHT = 16
 """What a cached tree costs beside its records, counted in records."""
@@ -63,12 +65,19 @@ class Trees:
         self._cache: OrderedDict[str, dict[str, bytes]] = OrderedDict()
         self._cached = 0
         self._lock = threading.Lock()
+        # Each stage of an attempt asks about the same few pairs.
+        self._names_differing = functools.lru_cache(64)(self._find_differing)
 
     def _records(self, tree: str) -> dict[str, bytes]:
         """Name to git's own encoding of the entry, so that saving and comparing a wide folder stay in C."""
-        if (records := self._cache.get(tree)) is None:
-            records = {os.fsdecode(found[1]): found[0] for found in _RECORD.finditer(self.store.read(tree))}
-            self._remember(tree, records)
+        try:
+            self._cache.move_to_end(tree)
+            return self._cache[tree]
+        except KeyError:
+            pass
+        found = _RECORD.findall(self.store.read(tree))
+        names = os.fsdecode(b"\0".join([name for _, name in found])).split("\0")
+        self._remember(tree, records := dict(zip(names, [record for record, _ in found], strict=False)))
         return records
 
     def _remember(self, tree: str, records: dict[str, bytes]) -> None:
@@ -122,9 +131,17 @@ class Trees:
         """The names that differ between two folders, with both entries."""
         if before == after:
             return []
-        old, new = self._records(before), self._records(after)
-        names = sorted({name for name, _ in old.items() ^ new.items()})
+        names = self._names_differing(before, after)
         return [(name, self.child(before, name), self.child(after, name)) for name in names]
+
+    def _find_differing(self, before: str, after: str) -> list[str]:
+        old, new = self._records(before), self._records(after)
+        if len(old) == len(new):
+            # Usually the names are the same, and comparing side by side is several times faster.
+            names = list(itertools.compress(old, map(operator.ne, old.values(), new.values())))
+            if all(name in new for name in names):
+                return sorted(name for name in names if old[name] != new[name])
+        return sorted({name for name, _ in old.items() ^ new.items()})
 
     def diff(self, before: str, after: str, prefix: str = "") -> Iterator[Change]:
         """Changes in an order that a disk can follow: a folder comes before its contents, and goes after them."""

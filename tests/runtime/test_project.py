@@ -49,9 +49,9 @@ def reads(monkeypatch):
     """The names of the files that were read."""
     names, put_path = [], Store.put_path
 
-    def spy(store, path, *status):
+    def spy(store, path, *status, **how):
         names.append(os.path.basename(path))
-        return put_path(store, path, *status)
+        return put_path(store, path, *status, **how)
 
     monkeypatch.setattr(Store, "put_path", spy)
     return names
@@ -278,9 +278,9 @@ def test_files_that_vanish_or_grow_as_they_are_read(scan, project, monkeypatch):
     }
     put_path = Store.put_path
 
-    def meddle(store, path, *status):
+    def meddle(store, path, *status, **how):
         actions.pop(os.path.basename(path), lambda: None)()
-        return put_path(store, path, *status)
+        return put_path(store, path, *status, **how)
 
     monkeypatch.setattr(Store, "put_path", meddle)
     assert loaded(scan.trees, scan(project).tree) == on_disk(project.path)

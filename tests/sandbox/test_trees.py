@@ -90,3 +90,18 @@ def test_missing_and_damaged_objects_are_errors(tmp_path):
     with pytest.raises(ResizedError):
         store.put_large(LARGE + 2, [b"short"])
     assert store.read(EMPTY) == b""
+
+
+def test_a_familiar_file_is_stored_again_only_if_it_was_cut_short(tmp_path):
+    store, data = Store(tmp_path / "store"), os.urandom(LARGE + 1)
+    (path := tmp_path / "file").write_bytes(data)
+
+    def put():
+        entry = store.put_path(str(path), 0o100644, len(data), familiar=True)
+        assert store.read(entry.id) == data
+        return store.large_path(entry.id)
+
+    with put().open("rb") as first:
+        assert os.path.samestat(os.fstat(first.fileno()), put().stat())
+        os.truncate(put(), 9)
+        assert not os.path.samestat(os.fstat(first.fileno()), put().stat())
