@@ -18,18 +18,18 @@ from ..limits import DiskWatch, resolve
 from ..protocol import Bind, Launch, Outcome, SandboxError, Stop
 from . import engine, pull
 from .config import Daemon
-from .container import HANDS_PATH, Container
-from .ferry import Ferry
-from .gauge import Gauge
-from .hands import HANDS
 from .mounts import Shown, checked, for_docker, over
+from .oneshot import PROGRAM_PATH, OneShot
 from .owner import Owner, reclaim, sweep
+from .pool import Pool, is_plain, kind
 from .script import Script
-from .shelf import Shelf, is_plain, kind
+from .syscalls import PROGRAMS
+from .usage import Usage
+from .volumes import Volumes
 from .warm import Warm
 
 if TYPE_CHECKING:
-    from .host import Host
+    from .hosttools import HostTools
 
 BASE_IMAGE = "mea-base"
 PUBLIC_IMAGE = "python:3.13"
@@ -56,23 +56,23 @@ class Docker:
                 "Add it to `runtimes` in the daemon's daemon.json."
             )
         self.name = f"docker:{runtime}" if runtime else "docker"
-        self._hands = HANDS.get(info["Architecture"])
+        self._program = PROGRAMS.get(info["Architecture"])
         self.features = frozenset({"image", "gpus"})
-        self.features |= {"ports"} if self._hands else set()
+        self.features |= {"ports"} if self._program else set()
         self.features |= {"cgroups"} if self.daemon.cgroups else set()
         self.fingerprint = self._digest(image)
         self.sees_files: bool | None = None
         """Whether the daemon can mount the state folder. It is found out with the first image."""
         self._state, self._project, self._default = os.path.abspath(state), os.path.abspath(project), image
         self._images: dict[str | None, Image] = {}
-        self._host: Host | None = None
+        self._tools: HostTools | None = None
         self._numbers = itertools.count()
         self._lock, self._idle = threading.RLock(), threading.Condition()
         self._running = 0
         self._doubtful: set[str] = set()
         self._closing = Stop()
         self._janitor = ThreadPoolExecutor(2, "mea-docker")
-        self._shelf = Shelf(self._discard)
+        self._pool = Pool(self._discard)
         self._reusing = self.daemon.can_reuse
         reclaim(state, where)
         self._owner = Owner(Path(os.path.realpath(state)), where)
@@ -85,7 +85,7 @@ class Docker:
         outcome = self.run(Launch(("/bin/sh", "-c", ":"), "/", (), engine.PATIENCE))
         if outcome.exit_code != 0:
             raise SandboxError(f"A trial command failed: {outcome.output.decode(errors='replace') or outcome.ending}")
-        self.fingerprint = self._digest(self._images[self._default]["Id"], self._host and self._host.fingerprint)
+        self.fingerprint = self._digest(self._images[self._default]["Id"], self._tools and self._tools.fingerprint)
 
     def prepare(self, name: str | None, stop: Stop | None = None) -> Image | None:
         """Pull an image if it is missing, and keep to that version from now on. None if `stop` cut that short."""
@@ -100,11 +100,11 @@ class Docker:
 
     def _default_image(self) -> Image | None:
         if self.daemon.is_this_machine:
-            from .host import Host
+            from .hosttools import HostTools
 
-            host = Host(self._state, self._project)
-            if (image := host.image(self._api)) and self._look(image):
-                self._host = host
+            tools = HostTools(self._state, self._project)
+            if (image := tools.image(self._api)) and self._look(image):
+                self._tools = tools
                 return image
         name = BASE_IMAGE if pull.find(self._api, BASE_IMAGE) else PUBLIC_IMAGE
         pull.say(f"the Docker daemon can't see this machine's tools, so commands run in {name}. --image names another.")
@@ -129,11 +129,11 @@ class Docker:
     def _kit(self) -> dict[str, str]:
         """The files that every container gets, by target."""
         files = {f"/etc/{name}": text.encode() for name, text in self.daemon.etc().items()}
-        files |= {HANDS_PATH: self._hands.program()} if self._hands else {}
+        files |= {PROGRAM_PATH: self._program.elf()} if self._program else {}
         paths = {target: self._owner.folder / os.path.basename(target) for target in files}
         for target, path in paths.items():
             path.write_bytes(files[target])
-            path.chmod(0o555 if target == HANDS_PATH else 0o444)
+            path.chmod(0o555 if target == PROGRAM_PATH else 0o444)
         return {target: str(path) for target, path in paths.items()}
 
     def run(self, launch: Launch, stop: Stop | None = None) -> Outcome:
@@ -157,12 +157,12 @@ class Docker:
             raise SandboxError("A sandbox can have up to 200 ports, each from 1 to 65535.")
         own = checked(launch.mounts, self._state, self._project)
         with self._idle:
-            kit = [Bind(path, target) for target, path in self._kit.items() if launch.ports or target != HANDS_PATH]
+            kit = [Bind(path, target) for target, path in self._kit.items() if launch.ports or target != PROGRAM_PATH]
         env = {**self.daemon.environment(), **launch.env}
-        if not self._host or launch.image:
+        if not self._tools or launch.image:
             return over(kit, own), Script(launch, env, self._project)
-        shown = over(over(self._host.mounts(launch), kit), own)
-        return shown, Script(launch, {**self._host.environment(launch), **env}, None)
+        shown = over(over(self._tools.mounts(launch), kit), own)
+        return shown, Script(launch, {**self._tools.environment(launch), **env}, None)
 
     def _run(self, launch: Launch, image: Image, stops: list[Stop]) -> Outcome:
         shown, script = self._setting(launch)
@@ -171,7 +171,7 @@ class Docker:
             self._remove(doubtful)
         reusable = self._reusing and self.sees_files and is_plain(launch) and len(script.bare) < _LONGEST_SCRIPT
         outcome = self._run_warm(launch, image, shown, script, stops) if reusable else None
-        return outcome or self._run_alone(launch, image, shown, script, stops)
+        return outcome or self._run_once(launch, image, shown, script, stops)
 
     def _run_warm(
         self, launch: Launch, image: Image, shown: list[Shown], script: Script, stops: list[Stop]
@@ -181,18 +181,18 @@ class Docker:
         if not (warm := self._take(wanted) or self._start(launch, image, shown)):
             return None
         with self._removed_on_fault(warm.name, warm=warm), engine.translated("run a container"):
-            disk, gauge = DiskWatch(launch.mounts, most), Gauge(self._api, warm.name, launch.limits, self.daemon)
-            outcome = warm.run(launch, script.bare, gauge, disk, stops)
+            disk, usage = DiskWatch(launch.mounts, most), Usage(self._api, warm.name, launch.limits, self.daemon)
+            outcome = warm.run(launch, script.bare, usage, disk, stops)
             if outcome.ending == "exited" and disk.exceeded(final=True):
                 outcome = replace(outcome, ending="disk", exit_code=None, limit=most)
         if warm.clean and outcome.ending == "exited":
-            self._shelf.put(wanted, warm)
+            self._pool.put(wanted, warm)
         else:
             self._discard(warm)
         return outcome
 
     def _take(self, wanted: Hashable) -> Warm | None:
-        while warm := self._shelf.take(wanted):
+        while warm := self._pool.take(wanted):
             with self._removed_on_fault(warm.name, warm=warm), engine.translated("run a container"):
                 if warm.is_ready():
                     return warm
@@ -200,15 +200,15 @@ class Docker:
         return None
 
     def _start(self, launch: Launch, image: Image, shown: list[Shown]) -> Warm | None:
-        if not self._hands:
+        if not self._program:
             return None
         name, binds = self._new_name(), [mount.target for mount in shown if isinstance(mount, Bind) and mount.writable]
-        mounts = [for_docker(mount) for mount in (*shown, Bind(self._kit[HANDS_PATH], _INIT_PATH))]
+        mounts = [for_docker(mount) for mount in (*shown, Bind(self._kit[PROGRAM_PATH], _INIT_PATH))]
         config = self.daemon.request(launch, image, mounts, None)
         config["Entrypoint"], config["HostConfig"]["Init"] = [_INIT_PATH], False
         try:
             with self._removed_on_fault(name), engine.translated("run a container"):
-                return Warm(self._api, self._create(config, name), self._hands, binds)
+                return Warm(self._api, self._create(config, name), self._program, binds)
         except engine.StalledError:
             raise
         except (SandboxError, EOFError):  # The state folder may be mounted `noexec`, for one.
@@ -220,7 +220,7 @@ class Docker:
         self._janitor.submit(self._remove, warm.name)
 
     @contextlib.contextmanager
-    def _removed_on_fault(self, name: str, ferry: Ferry | None = None, warm: Warm | None = None) -> Iterator[None]:
+    def _removed_on_fault(self, name: str, volumes: Volumes | None = None, warm: Warm | None = None) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
@@ -229,27 +229,27 @@ class Docker:
                 warm.close()
             if not isinstance(error, engine.StalledError):
                 with contextlib.suppress(SandboxError):  # The caller's clean-up must not race with a live container.
-                    self._remove(name, ferry)
+                    self._remove(name, volumes)
             raise
 
-    def _run_alone(
-        self, launch: Launch, image: Image, shown: list[Shown], script: Script, stops: list[Stop]
-    ) -> Outcome:
+    def _run_once(self, launch: Launch, image: Image, shown: list[Shown], script: Script, stops: list[Stop]) -> Outcome:
         name, tty = self._new_name(), launch.terminal and os.isatty(0) and os.isatty(1)
-        ferry = None if self.sees_files else Ferry(self._api, f"{name}-files", self._owner.labels, self._owner.folder)
-        gauge, most = Gauge(self._api, name, launch.limits, self.daemon), launch.limits.disk or 0
-        with self._removed_on_fault(name, ferry):
+        volumes = (
+            None if self.sees_files else Volumes(self._api, f"{name}-files", self._owner.labels, self._owner.folder)
+        )
+        usage, most = Usage(self._api, name, launch.limits, self.daemon), launch.limits.disk or 0
+        with self._removed_on_fault(name, volumes):
             disk = DiskWatch(launch.mounts, most)
             with engine.translated("run a container"):
-                mounts = ferry.load(shown, image["Id"], self.daemon.user) if ferry else list(map(for_docker, shown))
-                if ferry:
-                    gauge.watch_volumes(*ferry.writable())
+                mounts = volumes.load(shown, image["Id"], self.daemon.user) if volumes else list(map(for_docker, shown))
+                if volumes:
+                    usage.watch_volumes(*volumes.writable())
                 self._create(self.daemon.request(launch, image, mounts, script.text if tty else None), name)
-                outcome = Container(self._api, name, launch, script, gauge, self._hands, tty).run(disk, stops)
-            returned = not ferry or outcome.ending not in ("exited", "timeout") or ferry.unload(most)
+                outcome = OneShot(self._api, name, launch, script, usage, self._program, tty).run(disk, stops)
+            returned = not volumes or outcome.ending not in ("exited", "timeout") or volumes.unload(most)
             if not returned or (outcome.ending == "exited" and disk.exceeded(final=True)):
                 outcome = replace(outcome, ending="disk", exit_code=None, limit=most)
-        self._janitor.submit(self._remove, name, ferry)
+        self._janitor.submit(self._remove, name, volumes)
         return outcome
 
     def _new_name(self) -> str:
@@ -259,12 +259,12 @@ class Docker:
         self._api.create_container_from_config({**config, "Labels": self._owner.labels}, name)
         return name
 
-    def _remove(self, name: str, ferry: Ferry | None = None) -> None:
+    def _remove(self, name: str, volumes: Volumes | None = None) -> None:
         with engine.translated("remove a container"), contextlib.suppress(NotFound):
             self._api.remove_container(name, v=True, force=True)
         self._doubtful.discard(name)
-        if ferry:
-            ferry.discard()
+        if volumes:
+            volumes.discard()
 
     def close(self) -> None:
         """Launches that are still running end as cancelled. What a stalled daemon keeps is left to the owner's heir."""
@@ -273,7 +273,7 @@ class Docker:
                 return
             self._closing.set()
             self._idle.wait_for(lambda: not self._running)
-        self._shelf.trim(0)
+        self._pool.trim(0)
         self._janitor.shutdown(cancel_futures=True)
         tidy = False
         if not self._doubtful:

@@ -1,4 +1,4 @@
-"""Process 1 of a container that serves many launches: the program of hands.py, driven from here.
+"""Process 1 of a container that serves many launches: the program of syscalls.py, driven from here.
 
 No command can steer it. The kernel gives a namespace's process 1 no signal that it has no handler for, and one that is
 not dumpable cannot be traced, nor its memory or streams opened. So what it says on standard output is true.
@@ -10,8 +10,8 @@ import uuid
 from collections.abc import Callable, Sequence
 
 from ..protocol import SandboxError
-from .hands import BUFFER, Hands
 from .stream import STDOUT, Stream
+from .syscalls import BUFFER, Program
 
 Call = tuple[bytes, int]
 """A request, and the number of bytes that it writes before its result."""
@@ -26,10 +26,10 @@ _SHELL = (b"/bin/sh", b"-c", b'exec </dev/null >&2; eval "unset mea_job; $mea_jo
 
 
 class Init:
-    def __init__(self, stream: Stream, hands: Hands) -> None:
+    def __init__(self, stream: Stream, program: Program) -> None:
         self.on_output: Callable[[bytes], None] = lambda _: None
         """Takes what commands print."""
-        self._stream, self._hands = stream, hands
+        self._stream, self._program = stream, program
         self._answers = bytearray()
         self._environment = self.read([("/proc/self/environ", 65536)])[0].split(b"\0")[:-1]
         self._must(
@@ -37,10 +37,10 @@ class Init:
         )
 
     def _call(self, name: str, *arguments: int, data: bytes = b"") -> Call:
-        return self._hands.request(name, *arguments, data=data), 0
+        return self._program.request(name, *arguments, data=data), 0
 
     def _fetch(self, size: int) -> Call:
-        return self._hands.request("write", 1, _ANSWER, size), size
+        return self._program.request("write", 1, _ANSWER, size), size
 
     def _receive(self) -> None:
         number, chunk = self._stream.frame()

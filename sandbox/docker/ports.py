@@ -14,8 +14,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..protocol import SandboxError
-from .hands import BUFFER, BUFFER_SIZE, Hands
 from .stream import Stream
+from .syscalls import BUFFER, BUFFER_SIZE, Program
 
 _CONNECTIONS = 256
 """More than this wait to be accepted."""
@@ -45,8 +45,8 @@ class _Connection:
 class Ports:
     """They are open once this is made. It serves them until the container ends."""
 
-    def __init__(self, stream: Stream, hands: Hands, ports: Mapping[int, str]) -> None:
-        self._stream, self._hands = stream, hands
+    def __init__(self, stream: Stream, program: Program, ports: Mapping[int, str]) -> None:
+        self._stream, self._program = stream, program
         self._replies = bytearray()
         self._connections: dict[int, _Connection] = {}
         try:
@@ -68,11 +68,11 @@ class Ports:
         return int.from_bytes(self._take(8), "little", signed=True)
 
     def _call(self, call: str, *arguments: int, data: bytes = b"") -> int:
-        self._stream.send(self._hands.request(call, *arguments, data=data))
+        self._stream.send(self._program.request(call, *arguments, data=data))
         return self._result()
 
     def _buffer(self, size: int) -> bytes:
-        self._stream.send(self._hands.request("write", 1, BUFFER, size))
+        self._stream.send(self._program.request("write", 1, BUFFER, size))
         return self._take(size + 8)[:size]
 
     def _listen(self, port: int) -> int:
@@ -109,7 +109,7 @@ class Ports:
         if len(self._connections) < _CONNECTIONS:
             wanted |= dict.fromkeys(self._listeners, _IN)
         table = b"".join(_POLL.pack(inner, events, 0) for inner, events in wanted.items())
-        self._stream.send(self._hands.request("ppoll", BUFFER, len(wanted), data=table))
+        self._stream.send(self._program.request("ppoll", BUFFER, len(wanted), data=table))
         poll = select.poll()
         poll.register(self._stream, select.POLLIN)
         for connection in self._connections.values():
@@ -118,7 +118,7 @@ class Ports:
         if not self._replies:
             poll.poll()
         # The program also waits on its input, so asking for the table wakes it.
-        self._stream.send(self._hands.request("write", 1, BUFFER, len(table)))
+        self._stream.send(self._program.request("write", 1, BUFFER, len(table)))
         _, table, _ = self._result(), self._take(len(table)), self._result()
         return {inner for inner, _, events in _POLL.iter_unpack(table) if events}
 

@@ -16,11 +16,11 @@ from docker.errors import APIError
 from ..limits import DiskWatch
 from ..output import Output
 from ..protocol import Ending, Launch, Outcome, SandboxError, Stop
-from .gauge import Gauge, peak
-from .hands import Hands
 from .init import Init
 from .script import COUNTERS, parse_counters
 from .stream import Stream
+from .syscalls import Program
+from .usage import Usage, peak
 
 _TICK, _SAMPLE = 0.05, 0.25
 _SIGTERM, _SIGCONT = 15, 18
@@ -59,7 +59,7 @@ def changeable(mounts: bytes, binds: Sequence[str]) -> list[str]:
 
 
 class Warm:
-    def __init__(self, api: APIClient, name: str, hands: Hands, binds: Sequence[str]) -> None:
+    def __init__(self, api: APIClient, name: str, program: Program, binds: Sequence[str]) -> None:
         """Start a container that has been created. `binds` are the targets of its writable ones."""
         self.name = name
         self.clean = False
@@ -69,7 +69,7 @@ class Warm:
         try:
             self._stream.wait_at_most(api.timeout)  # Process 1 answers every tick, so silence is a stalled daemon.
             api.start(name)
-            self._init = Init(self._stream, hands)
+            self._init = Init(self._stream, program)
             (self._mounts,) = self._init.read([(_MOUNTS, _MOST_MOUNTS)])
             self._paths = changeable(self._mounts, binds)
             texts = self._init.read([(f"/sys/fs/cgroup/{name}", 512) for name in COUNTERS])
@@ -98,36 +98,36 @@ class Warm:
             return self._init.read([(_MOUNTS, len(self._mounts) + 1)]) == [self._mounts]
         return False
 
-    def run(self, launch: Launch, script: bytes, gauge: Gauge, disk: DiskWatch, stops: Sequence[Stop]) -> Outcome:
+    def run(self, launch: Launch, script: bytes, usage: Usage, disk: DiskWatch, stops: Sequence[Stop]) -> Outcome:
         self.clean, printed = False, _Printed(launch)
         if not self._init.can_enter(launch.cwd):
             raise SandboxError(f"The container could not start: it cannot enter the folder {launch.cwd}.")
         self._init.on_output = printed.take
-        gauge.discount(self._counters)
+        usage.discount(self._counters)
         code = None
         try:
-            ending, code, largest = self._watch(self._init.spawn(script), launch, printed, gauge, disk, stops)
+            ending, code, largest = self._watch(self._init.spawn(script), launch, printed, usage, disk, stops)
             self._init.finish()
-            gauge.read(counters := self._count())
+            usage.read(counters := self._count())
             if peak(counters) == peak(self._counters) and largest:
-                gauge.peak_memory = largest
+                usage.peak_memory = largest
             self._counters = counters
-            ending = "output" if printed.too_much else (gauge.met or ending) if ending == "exited" else ending
+            ending = "output" if printed.too_much else (usage.met or ending) if ending == "exited" else ending
             self.clean = ending == "exited" and peak(counters) < _MOST_MEMORY and self._state() == self._new
         except (EOFError, ConnectionError):
-            ending = self._post_mortem(gauge)
-        used = (gauge.cpu_seconds, gauge.peak_memory, getattr(launch.limits, ending, None))
+            ending = self._post_mortem(usage)
+        used = (usage.cpu_seconds, usage.peak_memory, getattr(launch.limits, ending, None))
         return Outcome(ending, code if ending == "exited" else None, bytes(printed.output), *used)
 
     def _watch(
-        self, pid: int, launch: Launch, printed: "_Printed", gauge: Gauge, disk: DiskWatch, stops: Sequence[Stop]
+        self, pid: int, launch: Launch, printed: "_Printed", usage: Usage, disk: DiskWatch, stops: Sequence[Stop]
     ) -> tuple[Ending, int | None, int]:
         deadline, sample = time.monotonic() + launch.timeout, time.monotonic() + _SAMPLE
         while pid not in (ended := self._init.reap(_TICK) or {}):
             ending, now = None, time.monotonic()
             if now >= sample:
-                gauge.sample()
-                ending, sample = gauge.met or ("disk" if disk.exceeded(gauge.unlinked) else None), now + _SAMPLE
+                usage.sample()
+                ending, sample = usage.met or ("disk" if disk.exceeded(usage.unlinked) else None), now + _SAMPLE
             if stop := next((stop for stop in stops if stop.is_set), None):
                 self._ask_to_end(stop.grace)
                 ending = "cancelled"
@@ -141,16 +141,16 @@ class Warm:
         while time.monotonic() < deadline and self._init.reap(_TICK) is not None:
             pass
 
-    def _post_mortem(self, gauge: Gauge) -> Ending:
+    def _post_mortem(self, usage: Usage) -> Ending:
         """Short of memory, the kernel may kill process 1 too."""
         self.close()
         with contextlib.suppress(APIError):
             self._api.kill(self.name)
         self._api.wait(self.name, timeout=self._api.timeout)
-        gauge.sample()
-        if not gauge.met:
+        usage.sample()
+        if not usage.met:
             raise SandboxError("The container was stopped while its command ran.")
-        return gauge.met
+        return usage.met
 
     def close(self) -> None:
         """At the end of its input process 1 exits, and the container with it."""

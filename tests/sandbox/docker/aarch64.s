@@ -1,4 +1,4 @@
-// The source of the aarch64 program in sandbox/docker/hands.py.
+// The source of the aarch64 program in sandbox/docker/syscalls.py.
     mov x19, 0x410000
 next:
     mov x1, x19

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mea.sandbox.docker.ferry import restore
-from mea.sandbox.docker.hands import BUFFER, HANDS
 from mea.sandbox.docker.script import Script
+from mea.sandbox.docker.syscalls import BUFFER, PROGRAMS
+from mea.sandbox.docker.volumes import restore
 from mea.sandbox.protocol import Launch, SandboxError
 
 
@@ -57,17 +57,17 @@ def test_marks_are_found_however_the_stream_is_cut(printed, sizes):
     assert (found + script.output(b""), script.counters()) == (printed + b"\x1e", {"memory.peak": 7})
 
 
-@pytest.mark.parametrize("machine", HANDS)
+@pytest.mark.parametrize("machine", PROGRAMS)
 def test_each_program_is_its_source_and_makes_calls(tmp_path, machine):
     emulator = [] if machine == platform.machine() else [f"qemu-{machine}"]
     if not all(map(shutil.which, [f"{machine}-linux-gnu-as", *emulator])):
         pytest.skip(f"needs binutils and an emulator for {machine}")
-    hands = HANDS[machine]
+    program = PROGRAMS[machine]
     subprocess.run([f"{machine}-linux-gnu-as", Path(__file__).with_name(f"{machine}.s")], cwd=tmp_path, check=True)
     subprocess.run([f"{machine}-linux-gnu-objcopy", "-Obinary", "-j.text", "a.out"], cwd=tmp_path, check=True)
-    assert (tmp_path / "a.out").read_bytes().hex() == hands.code
-    (program := tmp_path / "hands").write_bytes(hands.program())
-    os.chmod(program, 0o755)
-    requests = hands.request("write", 1, BUFFER, 200_000, data=b"x" * 200_000) + hands.request("close", 99)
-    done = subprocess.run([*emulator, program], input=requests, capture_output=True)
+    assert (tmp_path / "a.out").read_bytes().hex() == program.code
+    (path := tmp_path / "program").write_bytes(program.elf())
+    os.chmod(path, 0o755)
+    requests = program.request("write", 1, BUFFER, 200_000, data=b"x" * 200_000) + program.request("close", 99)
+    done = subprocess.run([*emulator, path], input=requests, capture_output=True)
     assert done.stdout == b"x" * 200_000 + (200_000).to_bytes(8, "little") + (-9).to_bytes(8, "little", signed=True)

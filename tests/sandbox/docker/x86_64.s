@@ -1,4 +1,4 @@
-# The source of the x86_64 program in sandbox/docker/hands.py.
+# The source of the x86_64 program in sandbox/docker/syscalls.py.
 .intel_syntax noprefix
     mov ebx, 0x410000
 next:

@@ -30,7 +30,7 @@ def kind(launch: Launch, image: str, shown: Sequence[Shown]) -> Hashable:
     return image, tuple(shown), tuple((s.st_dev, s.st_ino) for s in sources), limits, frozenset(launch.env)
 
 
-class Shelf:
+class Pool:
     def __init__(self, discard: Callable[[Warm], None]) -> None:
         self._discard = discard
         self._idle: list[tuple[Hashable, Warm]] = []

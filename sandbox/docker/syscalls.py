@@ -43,13 +43,13 @@ _CALLS = {
 
 
 @dataclass(frozen=True)
-class Hands:
+class Program:
     machine: int
     column: int
     """Which of the numbers in `_CALLS` are its own."""
     code: str
 
-    def program(self) -> bytes:
+    def elf(self) -> bytes:
         """A static ELF file: one segment for itself, and one for the request."""
         code, headers = bytes.fromhex(self.code), 64 + 2 * 56
         size = headers + len(code)
@@ -66,15 +66,15 @@ class Hands:
         return _REQUEST.pack(_CALLS[call][self.column], *(*arguments, 0, 0, 0, 0, 0)[:5], len(data)) + data
 
 
-HANDS = {
-    "x86_64": Hands(
+PROGRAMS = {
+    "x86_64": Program(
         62,
         0,
         "bb000041004889deba38000000e84c000000488b5330e843000000488b03488b7b08488b7310488b53184c8b53204c8b43280f05"
         "488903b801000000bf010000004889deba080000000f05ebb831c031ff0f054885c07e0c4801c64829c24885d275eac3b83c0000"
         "000f05",
     ),
-    "aarch64": Hands(
+    "aarch64": Program(
         183,
         1,
         "3308a0d2e10313aa020780d215000094621a40f913000094680240a9610a41a9631242a9010000d4600200f9080880d2200080d2"

@@ -24,7 +24,7 @@ def peak(counters: Mapping[str, int]) -> int:
     return counters.get("memory.peak") or counters.get("memory.max_usage_in_bytes", 0)
 
 
-class Gauge:
+class Usage:
     def __init__(self, api: APIClient, container: str, limits: Limits, daemon: Daemon) -> None:
         self.cpu_seconds: float | None = None
         self.peak_memory: int | None = None
@@ -32,7 +32,7 @@ class Gauge:
         self.unlinked = 0
         """Bytes on this machine's disk of files that are deleted but open."""
         self._api, self._container, self._limits, self._daemon = api, container, limits, daemon
-        self._volumes: _Volumes | None = None
+        self._volume_size: _VolumeSize | None = None
         self._earlier = 0.0
 
     def discount(self, counters: Mapping[str, int]) -> None:
@@ -41,7 +41,7 @@ class Gauge:
 
     def watch_volumes(self, targets: Sequence[str], size: int) -> None:
         """For writable mounts on the daemon's disk, which hold at most `size` bytes now."""
-        self._volumes = _Volumes(self._api, self._container, targets, size) if targets else None
+        self._volume_size = _VolumeSize(self._api, self._container, targets, size) if targets else None
 
     def sample(self) -> None:
         state = self._api.inspect_container(self._container)["State"]
@@ -50,7 +50,7 @@ class Gauge:
         if not state["Running"]:
             return
         with contextlib.suppress(APIError, KeyError, ValueError):
-            if self._volumes and self._volumes.growth() > (self._limits.disk or 0):
+            if self._volume_size and self._volume_size.growth() > (self._limits.disk or 0):
                 self.met = self.met or "disk"
             if self._daemon.is_this_machine:
                 self._from_here(state["Pid"])
@@ -96,11 +96,11 @@ class Gauge:
             self.met = self.met or "processes"
 
     def close(self) -> None:
-        if self._volumes:
-            self._volumes.close()
+        if self._volume_size:
+            self._volume_size.close()
 
 
-class _Volumes:
+class _VolumeSize:
     """Docker neither limits a volume nor measures one cheaply, so `du` does it inside. Nobody waits for the answer."""
 
     def __init__(self, api: APIClient, container: str, targets: Sequence[str], size: int) -> None:

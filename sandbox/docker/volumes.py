@@ -20,7 +20,7 @@ from .engine import translated
 from .mounts import Hide, Shown, for_docker
 
 
-class Ferry:
+class Volumes:
     """The files go through a container that is never started, since a read-only mount takes none."""
 
     def __init__(self, api: APIClient, name: str, labels: Mapping[str, str], spool: Path) -> None:
@@ -30,10 +30,10 @@ class Ferry:
     def load(self, shown: Sequence[Shown], image: str, user: tuple[int, int]) -> list[dict[str, Any]]:
         """Returns the mounts for the launch's container."""
         self._binds = [mount for mount in shown if isinstance(mount, Bind)]
-        volumes = [f"{self._name}-{number}" for number in range(len(self._binds))]
+        names = [f"{self._name}-{number}" for number in range(len(self._binds))]
         with translated("copy files to the daemon"), tempfile.TemporaryFile(dir=self._spool) as data:
-            points = [self._api.create_volume(name, labels=self._labels)["Mountpoint"] for name in volumes]
-            mounts = [_volume(name, f"/mea/{number}", True) for number, name in enumerate(volumes)]
+            points = [self._api.create_volume(name, labels=self._labels)["Mountpoint"] for name in names]
+            mounts = [_volume(name, f"/mea/{number}", True) for number, name in enumerate(names)]
             config = {"Image": image, "Entrypoint": ["none"], "Labels": self._labels, "NetworkDisabled": True}
             self._api.create_container_from_config({**config, "HostConfig": {"Mounts": mounts}}, self._name)
             with tarfile.open(fileobj=data, mode="w", format=tarfile.GNU_FORMAT) as archive:
@@ -46,7 +46,7 @@ class Ferry:
             _volume(name, bind.target, bind.writable)
             if os.path.isdir(bind.source)
             else for_docker(Bind(f"{point}/file", bind.target, bind.writable))
-            for bind, name, point in zip(self._binds, volumes, points, strict=True)
+            for bind, name, point in zip(self._binds, names, points, strict=True)
         ] + [for_docker(mount) for mount in shown if isinstance(mount, Hide)]
 
     def writable(self) -> tuple[list[str], int]:

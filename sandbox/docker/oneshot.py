@@ -13,31 +13,31 @@ from docker.errors import APIError
 
 from ..limits import DiskWatch
 from ..protocol import Ending, Launch, Outcome, SandboxError, Stop
-from .gauge import Gauge
-from .hands import Hands
-from .pumps import Pumps
 from .script import ASK_TO_END, Script
+from .stdio import Stdio
 from .stream import Stream
+from .syscalls import Program
+from .usage import Usage
 
-HANDS_PATH = "/mea/hands"
+PROGRAM_PATH = "/mea/syscalls"
 _TICK = 0.25
 
 
 @dataclass
-class Container:
+class OneShot:
     api: APIClient
     name: str
     launch: Launch
     """With its limits resolved."""
     script: Script
-    gauge: Gauge
-    hands: Hands | None
+    usage: Usage
+    program: Program | None
     tty: bool
 
     def run(self, disk: DiskWatch, stops: Sequence[Stop]) -> Outcome:
         limits = self.launch.limits
         with contextlib.ExitStack() as stack:
-            stack.callback(self.gauge.close)
+            stack.callback(self.usage.close)
             attached = self.api.attach_socket(self.name, {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1})
             stream = stack.enter_context(contextlib.closing(Stream(attached, framed=not self.tty)))
             self.api.start(self.name)
@@ -46,37 +46,37 @@ class Container:
             if self.tty:
                 self._resize()
                 stack.enter_context(_raw_terminal())
-            pumps = stack.enter_context(contextlib.closing(Pumps(stream, self.script, self.launch, limits.output or 0)))
-            ending = self._watch(pumps, disk, stops)
+            stdio = stack.enter_context(contextlib.closing(Stdio(stream, self.script, self.launch, limits.output or 0)))
+            ending = self._watch(stdio, disk, stops)
             if ending != "exited":
-                pumps.abandon()
+                stdio.abandon()
                 self._kill()
-                _readable([pumps.ended], 1)  # What it printed last is still on its way.
+                _readable([stdio.ended], 1)  # What it printed last is still on its way.
             code = self.api.wait(self.name, timeout=self.api.timeout)["StatusCode"]
-        if pumps.error:
-            raise pumps.error
+        if stdio.error:
+            raise stdio.error
         if ending == "exited":
             ending = self._verdict()
         limit = getattr(limits, ending, None)
-        used = (self.gauge.cpu_seconds, self.gauge.peak_memory)
-        return Outcome(ending, code if ending == "exited" else None, bytes(pumps.output), *used, limit)
+        used = (self.usage.cpu_seconds, self.usage.peak_memory)
+        return Outcome(ending, code if ending == "exited" else None, bytes(stdio.output), *used, limit)
 
-    def _watch(self, pumps: Pumps, disk: DiskWatch, stops: Sequence[Stop]) -> Ending:
+    def _watch(self, stdio: Stdio, disk: DiskWatch, stops: Sequence[Stop]) -> Ending:
         deadline = time.monotonic() + self.launch.timeout
         while True:
-            _readable([pumps.ended, pumps.trouble, *stops], min(_TICK, deadline - time.monotonic()))
-            ended = pumps.ended.is_set
-            if pumps.trouble.is_set:
+            _readable([stdio.ended, stdio.trouble, *stops], min(_TICK, deadline - time.monotonic()))
+            ended = stdio.ended.is_set
+            if stdio.trouble.is_set:
                 return "output"
             if ended:
                 return "exited"
             if stop := next((stop for stop in stops if stop.is_set), None):
-                self._ask_to_end(pumps, stop.grace)
+                self._ask_to_end(stdio, stop.grace)
                 return "cancelled"
-            self.gauge.sample()
-            if self.gauge.met:
-                return self.gauge.met
-            if disk.exceeded(self.gauge.unlinked):
+            self.usage.sample()
+            if self.usage.met:
+                return self.usage.met
+            if disk.exceeded(self.usage.unlinked):
                 return "disk"
             if time.monotonic() >= deadline:
                 return "timeout"
@@ -86,21 +86,21 @@ class Container:
     def _verdict(self) -> Ending:
         """A kill for memory can exit 0, so the counters decide."""
         if counters := self.script.counters():
-            self.gauge.read(counters)
+            self.usage.read(counters)
         else:
-            self.gauge.sample()
-        if not self.script.started and not self.gauge.met:
+            self.usage.sample()
+        if not self.script.started and not self.usage.met:
             fault = self.script.parts[0].decode(errors="replace").strip() or "it ended before the command began"
             hint = " mea needs /bin/sh in the image." if "exec /bin/sh" in fault else ""
             raise SandboxError(f"The container could not start: {fault}.{hint}")
-        return self.gauge.met or "exited"
+        return self.usage.met or "exited"
 
-    def _ask_to_end(self, pumps: Pumps, grace: float) -> None:
+    def _ask_to_end(self, stdio: Stdio, grace: float) -> None:
         if grace:
             with contextlib.suppress(APIError):  # `docker kill` would reach only the first process.
                 signaller = self.api.exec_create(self.name, ["/bin/sh", "-c", ASK_TO_END])["Id"]
                 self.api.exec_start(signaller, detach=True)
-            _readable([pumps.ended], grace)
+            _readable([stdio.ended], grace)
 
     def _kill(self) -> None:
         with contextlib.suppress(APIError):  # It may have just ended. The wait that follows is the proof.
@@ -110,11 +110,11 @@ class Container:
     def _ports(self) -> Iterator[None]:
         from .ports import Ports
 
-        if not self.hands:
+        if not self.program:
             raise SandboxError("Network access from Docker needs a daemon on x86-64 or ARM64.")
-        program = self.api.exec_create(self.name, [HANDS_PATH], stdin=True, stderr=False)["Id"]
-        with contextlib.closing(Stream(self.api.exec_start(program, socket=True))) as stream:
-            ports = Ports(stream, self.hands, self.launch.ports)
+        started = self.api.exec_create(self.name, [PROGRAM_PATH], stdin=True, stderr=False)["Id"]
+        with contextlib.closing(Stream(self.api.exec_start(started, socket=True))) as stream:
+            ports = Ports(stream, self.program, self.launch.ports)
             try:
                 yield
             finally:

@@ -12,7 +12,7 @@ from .script import Script
 from .stream import STDERR, STDOUT, Stream
 
 
-class Pumps:
+class Stdio:
     def __init__(self, stream: Stream, script: Script, launch: Launch, most: int) -> None:
         self.output = Output()
         self.printed = 0

@@ -22,7 +22,7 @@ _SBIN = "/.sbin"
 """Docker puts its init in /sbin, so that must be a folder of the image."""
 
 
-class Host:
+class HostTools:
     def __init__(self, state: str, project: str) -> None:
         self._layout = Layout(state, project, dict(os.environ))
         self.fingerprint = self._layout.fingerprint
