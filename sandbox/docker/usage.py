@@ -6,6 +6,7 @@ import re
 import select
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from docker import APIClient
 from docker.errors import APIError
@@ -22,6 +23,15 @@ def _cpu(counters: Mapping[str, int]) -> float:
 
 def peak(counters: Mapping[str, int]) -> int:
     return counters.get("memory.peak") or counters.get("memory.max_usage_in_bytes", 0)
+
+
+def _view_of_child(init: int) -> int | None:
+    """Only root can look into a warm container through its process 1, which is not dumpable."""
+    with contextlib.suppress(OSError):
+        for child in Path(f"/proc/{init}/task/{init}/children").read_text().split():
+            if os.path.exists(f"/proc/{child}/root/proc"):
+                return os.open(f"/proc/{child}", os.O_RDONLY)
+    return None
 
 
 class Usage:
@@ -67,7 +77,7 @@ class Usage:
         from ..processes import view
         from ..watchdog import Watchdog
 
-        if (handle := view(init)) is None:
+        if (handle := view(init) or _view_of_child(init)) is None:
             return
         try:
             found = Watchdog(handle, (*PRIVATE, "/dev/shm"), self._limits.memory or 0).sample()

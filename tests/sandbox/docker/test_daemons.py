@@ -120,7 +120,7 @@ def test_a_stalled_daemon_gives_a_fault_and_no_second_container(blind, opener, r
     assert os.listdir(rig.tree) == []
 
 
-@pytest.mark.parametrize("probes", [(), pytest.param(("writes", "leftovers"), marks=pytest.mark.registry)])
+@pytest.mark.parametrize("probes", [("disk_limit",), pytest.param(("writes", "leftovers"), marks=pytest.mark.registry)])
 def test_rootful_output_belongs_to_an_ordinary_user(tmp_path, probes):
     with engines.started(f"--group={users.GID}") as running:
         done = users.run_python(AS_USER, IMAGE, *probes, folder=tmp_path, env={"DOCKER_HOST": running.host})
