@@ -28,7 +28,8 @@ def obtain(api: APIClient, name: str, stop: Stop | None = None) -> dict[str, Any
         return found
     # Anyone could publish an image under the names that mea gives to its own.
     if name.startswith("mea-") and "/" not in name:
-        raise SandboxError(f"The Docker daemon has no image {name}. Build it with `mea image build`.")
+        kind = name.removeprefix("mea-").partition(":")[0]
+        raise SandboxError(f"The Docker daemon has no image {name}. Build it with `mea image build {kind}`.")
     say(f"pulling the image {name}")
     try:
         with translated(f"pull the image {name}"):

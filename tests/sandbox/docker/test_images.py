@@ -68,6 +68,8 @@ def test_a_missing_image_is_pulled_outside_the_timeout_or_refused(rig, registry,
     assert f"pulling the image {registry}/tools" in said and " MB\n" in said
     with pytest.raises(SandboxError, match=r"(?s)could not pull the image .*/absent.*docker login"):
         rig.launch("true", image=f"{registry}/absent")
+    with pytest.raises(SandboxError, match="`mea image build agents`"):
+        rig.launch("true", image="mea-agents:absent")
 
 
 def test_a_build_that_fails_says_why(engine, project):
