@@ -16,9 +16,9 @@ from ..wording import count
 from . import flags, output
 
 if TYPE_CHECKING:
-    from ..batch import Batch, Budget
-    from ..batchfile import BadLine, BatchJob
-    from ..batchresults import JobResult
+    from ..batch.jobs import BadLine, BatchJob
+    from ..batch.results import JobResult
+    from ..batch.running import Batch, Budget
     from ..grants import Grants
 
 _ROWS = 50
@@ -56,8 +56,8 @@ def batch(
 
     from .. import quantities
     from ..api import as_options
-    from ..batch import Batch, Budget
-    from ..batchresults import Results
+    from ..batch.results import Results
+    from ..batch.running import Batch, Budget
 
     if max_cost is not None and math.isnan(max_cost):
         raise MeaError("--max-cost is an amount of dollars, such as 25.")
@@ -85,7 +85,7 @@ def batch(
 
 
 def _read(file: str) -> "list[BatchJob | BadLine]":
-    from ..batchfile import MAX_FILE_BYTES, BadLine, read_jobs
+    from ..batch.jobs import MAX_FILE_BYTES, BadLine, read_jobs
 
     with open(file, "rb") as opened:
         entries = read_jobs(opened.read(MAX_FILE_BYTES + 1))

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from ..cluster.checkup import examine_nodes
+from ..cluster.doctor import examine_nodes
 from ..errors import MeaError
 from . import output
 from .doctor import Examination, rows

@@ -31,7 +31,7 @@ def node(
     ] = None,
 ) -> int:
     """Be a node of a Ray cluster until stopped. Every node needs the same RAY_AUTH_TOKEN."""
-    from ..cluster import own
+    from ..cluster import startup
 
     if len(os.environ.get("RAY_AUTH_TOKEN", "")) < _SHORTEST_TOKEN:
         raise MeaError(
@@ -39,14 +39,16 @@ def node(
             "`openssl rand -hex 32` makes one."
         )
     params: dict[str, Any] = {"num_cpus": cpus, "num_gpus": gpus, "resources": dict(map(_resource, resources or ()))}
-    environ = own.SETTINGS | own.HEALTH | dict(os.environ) | {"RAY_AUTH_MODE": "token"}
+    environ = startup.SETTINGS | startup.HEALTH | dict(os.environ) | {"RAY_AUTH_MODE": "token"}
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     while True:
         if join:
             params["gcs_address"] = _head(join)
         else:
             params["gcs_server_port"] = port
-        with own.started(params | {"node_ip_address": _own_address(ip, params.get("gcs_address"))}, environ) as keeper:
+        with startup.started(
+            params | {"node_ip_address": _own_address(ip, params.get("gcs_address"))}, environ
+        ) as keeper:
             address, name = keeper.ready()
             output.show([[f"Ray node {name} is up. Use the cluster with `--ray {address}`."]])
             keeper.process.wait()
@@ -67,7 +69,7 @@ def _resource(text: str) -> tuple[str, float]:
 
 def _head(address: str) -> str:
     """Waits for it, since nodes are started in any order."""
-    from ..cluster.link import UnreachableError, reach
+    from ..cluster.connection import UnreachableError, reach
 
     told = False
     while True:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 @contextlib.contextmanager
 def connect(address: str, site: "Site", trees: "Trees") -> "Iterator[Placement[Job, Result]]":
     """Enter it in any thread; use it and leave it in the event loop's. Leaving kills the sandboxes that still run."""
-    from .link import LOCAL, connected
+    from .connection import LOCAL, connected
 
     with connected(address) as own_node:
         from .placement import Cluster  # Ray takes a second to import, and has done so while its head started.

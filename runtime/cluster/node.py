@@ -16,7 +16,7 @@ from ...sandbox.trees import Trees
 from ..errors import MeaError
 from ..home import home, project_state
 from ..worker import Result, Site, Worker
-from . import likeness
+from . import digests
 from .cache import Cache
 from .sealed import Safe
 
@@ -27,10 +27,10 @@ _PROBE_SECONDS = 60
 class NodeService:
     """The driver calls `open`, sends the base through the methods of `Depot`, and calls `start`. Then jobs may come."""
 
-    outline = staticmethod(likeness.outline)
+    path_digest = staticmethod(digests.path_digest)
 
     def __init__(self, version: str | None) -> None:
-        if version not in (None, own := likeness.version()):
+        if version not in (None, own := digests.version()):
             raise MeaError(f"it has mea {own}, and the driver has {version}; install the same on both")
         self._lasting, self._resources = contextlib.ExitStack(), contextlib.ExitStack()
         self._safe = Safe()

@@ -20,7 +20,7 @@ from ..errors import MeaError
 from ..home import home
 from ..quantities import seconds
 from ..worker import Job, Result, Site
-from .likeness import outline, version
+from .digests import path_digest, version
 from .node import NodeService
 from .remote import Remote
 
@@ -52,7 +52,7 @@ class Cluster:
         self._unfit: defaultdict[Hashable, dict[str, str]] = defaultdict(dict)
         """For each thing that jobs need, the nodes that lack it, and why."""
         self._named: set[tuple[str, bool]] = set()
-        self._outlines: dict[str, str] = {}
+        self._digests: dict[str, str] = {}
         self._starts: Counter[str] = Counter()
         self._running, self._least_cpus = Running(), 1.0
         make = functools.partial(NodeService, None if local_node else version())
@@ -125,11 +125,11 @@ class Cluster:
         dependencies = {source: path for path, source in job.view.dependencies.items() if path not in built}
         for path in (*dependencies, *job.mounts):
             if path not in node.has:
-                theirs = await node.host.call("outline", path)
-                if theirs != self._outlines.get(path):
-                    self._outlines[path] = await asyncio.to_thread(outline, path)
+                theirs = await node.host.call("path_digest", path)
+                if theirs != self._digests.get(path):
+                    self._digests[path] = await asyncio.to_thread(path_digest, path)
                 # It may have changed between the two looks.
-                if self._outlines[path] == theirs or self._outlines[path] == await node.host.call("outline", path):
+                if self._digests[path] == theirs or self._digests[path] == await node.host.call("path_digest", path):
                     node.has.add(path)
                 elif path in dependencies:
                     remedy = f"list {dependencies[path]} in the `outputs` of a `[setup]`, which builds it on each node"

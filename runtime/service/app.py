@@ -1,4 +1,4 @@
-"""The web application: the API, the dashboard's files, health and metrics, all behind the guard."""
+"""The web application: the API, the dashboard's files, health and metrics, all behind the access check."""
 
 import sqlite3
 from collections import Counter
@@ -18,20 +18,20 @@ from ...sandbox.store import StoreError
 from ..errors import MeaError
 from ..events import RunStatus
 from ..ledger import DamagedLedgerError
+from .access import Access, AccessCheck
 from .desk import Desk
-from .guard import Door, Guard
 from .routes import TheDesk, document, router
 
 STATIC = Path(__file__).parent / "static"
 
 
-def application(desk: Desk, door: Door) -> Guard:
+def application(desk: Desk, access: Access) -> AccessCheck:
     # The pages that show the schema load scripts from elsewhere, so only the schema itself is served.
     app = FastAPI(
         title="mea", version=version("mea-runtime"), openapi_url="/api/openapi.json", docs_url=None, redoc_url=None
     )
     app.state.desk = desk
-    # This only describes the token. The guard checks it, for every path.
+    # This only describes the token. `AccessCheck` checks it, for every path.
     bearer = [Depends(HTTPBearer(auto_error=False))]
     app.include_router(router, dependencies=bearer)
     app.get("/metrics", response_class=Response, dependencies=bearer)(metrics)
@@ -40,7 +40,7 @@ def application(desk: Desk, door: Door) -> Guard:
     app.mount("/static", StaticFiles(directory=STATIC))
     for kind in (MeaError, StoreError, OSError, sqlite3.Error, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _problem)
-    return Guard(app, door)
+    return AccessCheck(app, access)
 
 
 async def health() -> dict[str, str]:

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 from .. import inbox
 from ..api import as_options
-from ..batchfile import BadLine, BatchJob, read_jobs
+from ..batch.jobs import BadLine, BatchJob, read_jobs
 from ..cli import tasking
 from ..control import amendment, deliver, reply
 from ..errors import MeaError

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from ..api import MAX_JOBS
-from ..batchfile import MAX_ID
+from ..batch.jobs import MAX_ID
 
 MAX_BATCH = 1000
 

@@ -20,16 +20,16 @@ import uvicorn
 
 from ..errors import MeaError
 from ..home import home
+from .access import Access
 from .app import application
 from .desk import Desk
-from .guard import Door
 from .policy import TOKEN_VARIABLE, Policy
 
 
 class Server(uvicorn.Server):
-    def __init__(self, desk: Desk, listener: socket.socket, door: Door) -> None:
+    def __init__(self, desk: Desk, listener: socket.socket, access: Access) -> None:
         config = uvicorn.Config(
-            application(desk, door),
+            application(desk, access),
             lifespan="off",
             ws="none",
             log_level="error",
@@ -39,7 +39,7 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=5,
         )
         super().__init__(config)
-        self.desk, self._listener, self._door = desk, listener, door
+        self.desk, self._listener, self._access = desk, listener, access
 
     @property
     def address(self) -> str:
@@ -50,7 +50,7 @@ class Server(uvicorn.Server):
     @property
     def link(self) -> str:
         """A browser sends what follows `#` to nobody."""
-        return f"{self.address}#token={quote(self._door.token, safe='')}"
+        return f"{self.address}#token={quote(self._access.token, safe='')}"
 
     def listen(self) -> None:
         self.run([self._listener])
@@ -76,7 +76,7 @@ def opened(
         desk = Desk(policy, token, queue, at_once)
         stack.callback(desk.queue.close)
         exposed = not ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-        yield Server(desk, listener, Door(token, frozenset(name.lower() for name in (host, *names)), exposed))
+        yield Server(desk, listener, Access(token, frozenset(name.lower() for name in (host, *names)), exposed))
 
 
 def _listener(host: str, port: int) -> socket.socket:

@@ -6,9 +6,9 @@ import pytest
 
 from clusters import until
 from commandline import MEA, document, mea
-from mea.runtime.batch import Budget
-from mea.runtime.batchfile import BadLine, read_jobs
-from mea.runtime.batchresults import JobResult
+from mea.runtime.batch.jobs import BadLine, read_jobs
+from mea.runtime.batch.results import JobResult
+from mea.runtime.batch.running import Budget
 from projects import Folder, Signal, contract
 
 APPEND = {"contract": [contract("append", "echo once >> log", ["log"], "test -s log")]}

@@ -130,7 +130,7 @@ def on_local(folder):
     assert len(bytes.fromhex(node)) == 28
     assert not processes()
 
-    from mea.runtime.cluster.link import connected
+    from mea.runtime.cluster.connection import connected
 
     with connected("local"):
         import ray
@@ -179,7 +179,7 @@ def under_uv_run(folder):
     project = Folder(Path(folder, "project")).write({"sub/pyproject.toml": "", "sub/data": bytes(1 << 20)})
     code = f"""
 import ray, projects as p
-from mea.runtime.cluster.link import connected
+from mea.runtime.cluster.connection import connected
 with connected("local"):
     assert p.Folder({str(project.path)!r}).run(p.contract("a", "touch a", ["a"]), ray="local").status == "completed"
     assert not ray.get_runtime_context().runtime_env

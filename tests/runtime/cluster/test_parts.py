@@ -7,8 +7,8 @@ import yaml
 from mea.adapters.protocol import Access
 from mea.runtime.cluster import sealed
 from mea.runtime.cluster.cache import Cache
-from mea.runtime.cluster.likeness import outline
-from mea.runtime.cluster.own import HEALTH
+from mea.runtime.cluster.digests import path_digest
+from mea.runtime.cluster.startup import HEALTH
 from mea.runtime.secrets import Key
 from mea.sandbox.gateway import Handle
 from mea.scheduler.demands import Machine, shortage, width
@@ -42,12 +42,12 @@ def test_the_longest_unused_project_leaves_the_cache_unless_it_is_in_use(monkeyp
         assert [cache.folder.exists() for cache in caches] == [True, False, True, True]
 
 
-def test_an_outline_sees_packages_and_not_caches(tmp_path):
+def test_a_paths_digest_sees_packages_and_not_caches(tmp_path):
     here, there = (Folder(tmp_path / name).write({"lib/python3/site-packages/a-1.dist-info/x": ""}) for name in "ab")
     there.write({".cache/x": "", "lib/python3/site-packages/__pycache__/x": ""})
-    assert outline(str(here.path)) == outline(str(there.path)) != outline(str(tmp_path / "missing"))
+    assert path_digest(str(here.path)) == path_digest(str(there.path)) != path_digest(str(tmp_path / "missing"))
     there.write({"lib/python3/site-packages/b.py": ""})
-    assert outline(str(here.path)) != outline(str(there.path))
+    assert path_digest(str(here.path)) != path_digest(str(there.path))
 
 
 SMALL, LARGE = Machine("small", "", True, {"CPU": 2}), Machine("large", "", True, {"CPU": 8})

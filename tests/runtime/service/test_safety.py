@@ -10,7 +10,7 @@ import pytest
 
 from commandline import document, mea, plan_file
 from mea.runtime.service import dashboard_for
-from mea.runtime.service.guard import MAX_BODY, Door
+from mea.runtime.service.access import MAX_BODY, Access
 from projects import Folder, Signal, contract
 from serving import TOKEN, Service, until
 
@@ -64,7 +64,7 @@ def test_a_foreign_host_or_origin_no_token_and_plain_text_are_refused_with_no_ef
     ],
 )
 def test_which_hosts_are_the_service_s_own(host, exposed, known):
-    assert Door("token", frozenset(["mea.invalid"]), exposed).knows(host) is known
+    assert Access("token", frozenset(["mea.invalid"]), exposed).knows(host) is known
 
 
 def test_a_run_gets_only_what_the_operator_allows(project, tmp_path):

@@ -10,18 +10,18 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import batchclone
-from .batchfile import BadLine, BatchJob
-from .batchresults import JobResult, Results
-from .errors import MeaError
-from .events import Options
-from .grants import Grants, require
-from .home import RunFolder, make_project_state, project_root, project_state
-from .plan import Plan
-from .report import load_report
-from .resumption import Resumption
-from .session import Session, plain_errors
-from .tasks import gather
+from ..errors import MeaError
+from ..events import Options
+from ..grants import Grants, require
+from ..home import RunFolder, make_project_state, project_root, project_state
+from ..plan import Plan
+from ..report import load_report
+from ..resumption import Resumption
+from ..session import Session, plain_errors
+from ..tasks import gather
+from . import clones
+from .jobs import BadLine, BatchJob
+from .results import JobResult, Results
 
 MOST_OPEN = 64
 """How many runs are open at once. Each holds some files and processes."""
@@ -90,7 +90,7 @@ class Batch:
 
     def _admit(self, job: BatchJob, accepts: Callable[[str, Grants], bool], failed: bool) -> None:
         plan, asked = self._plan(job)
-        root = batchclone.folder_for(job, self._work)
+        root = clones.folder_for(job, self._work)
         if job.project:
             root = project_root(self._beside / os.path.expanduser(job.project))
         result = self._results.latest.get(job.id)
@@ -154,7 +154,7 @@ class Batch:
         """So that Ray is started or joined once, not for each job."""
         if not (self._options.ray and self._queues):
             return contextlib.nullcontext()
-        from .cluster.link import connected
+        from ..cluster.connection import connected
 
         return connected(self._options.ray)
 
@@ -187,7 +187,7 @@ class Batch:
     async def _drive(self, ready: _Ready, pool: asyncio.Semaphore | None) -> None:
         name, options = ready.job.id, self._options
         if ready.job.git:
-            await batchclone.clone(ready.job, ready.root, self._beside)
+            await clones.clone(ready.job, ready.root, self._beside)
         result = self.now[name]
         session = self._open[name] = Session(ready.root, options, lambda *_: self._advanced.add(name), pool)
         if folder := _run_of(result):

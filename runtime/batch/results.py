@@ -12,8 +12,8 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict
 
-from .errors import MeaError
-from .reportmodels import Report
+from ..errors import MeaError
+from ..reportmodels import Report
 
 
 class JobResult(BaseModel):

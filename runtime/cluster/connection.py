@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ..errors import MeaError
-from . import own
+from . import startup
 
 LOCAL = "local"
 
@@ -29,34 +29,36 @@ class UnreachableError(MeaError):
     """Nothing that looks like Ray answers at an address."""
 
 
-class _Link:
+class _Connection:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.address, self.users = "", 0
         self.resources = contextlib.ExitStack()
 
 
-_link = _Link()
+_connection = _Connection()
 
 
 @contextlib.contextmanager
 def connected(address: str) -> Iterator[str]:
     """Gives the id of the node that this process is on."""
-    with _link.lock:
-        if not _link.users:
-            _link.resources, _link.address = _open(address), address
-        elif address != _link.address:
-            raise MeaError(f"Another run in this process is using Ray at {_link.address}, and Ray allows only one.")
-        _link.users += 1
+    with _connection.lock:
+        if not _connection.users:
+            _connection.resources, _connection.address = _open(address), address
+        elif address != _connection.address:
+            raise MeaError(
+                f"Another run in this process is using Ray at {_connection.address}, and Ray allows only one."
+            )
+        _connection.users += 1
     try:
         import ray
 
         yield ray.get_runtime_context().get_node_id()
     finally:
-        with _link.lock:
-            _link.users -= 1
-            if not _link.users:
-                _link.resources.close()
+        with _connection.lock:
+            _connection.users -= 1
+            if not _connection.users:
+                _connection.resources.close()
 
 
 def _open(address: str) -> contextlib.ExitStack:
@@ -66,7 +68,7 @@ def _open(address: str) -> contextlib.ExitStack:
         settings, head = dict(_DRIVER_SETTINGS), None
         if address == LOCAL:
             token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-            head = resources.enter_context(own.local(token["RAY_AUTH_TOKEN"]))
+            head = resources.enter_context(startup.local(token["RAY_AUTH_TOKEN"]))
             settings |= token
         elif address != "auto":
             reach(address)

@@ -9,8 +9,8 @@ from ...scheduler.demands import Machine, Patience
 from ...scheduler.placement import HeadLostError, NodeError, WorkerLostError
 from ..errors import MeaError
 from ..tasks import gather
-from .likeness import version
-from .link import connected
+from .connection import connected
+from .digests import version
 from .node import NodeService
 
 

@@ -19,7 +19,7 @@ def version() -> str:
     return f"{metadata.version('mea-runtime')}+{digest.hexdigest()[:8]}"
 
 
-def outline(path: str) -> str:
+def path_digest(path: str) -> str:
     """A digest of a file's size, or of what lies directly in a folder; empty if there is neither.
 
     A virtual environment's packages count too. Reading more would cost as much as the copy that `mounts` avoids.

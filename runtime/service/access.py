@@ -28,7 +28,7 @@ _HEADERS = [
 
 
 @dataclass(frozen=True)
-class Door:
+class Access:
     token: str
     names: frozenset[str] = frozenset()
     """What the service is called, beside localhost."""
@@ -62,9 +62,9 @@ class Door:
         return _TOO_LARGE if size > MAX_BODY else None
 
 
-class Guard:
-    def __init__(self, app: ASGIApp, door: Door) -> None:
-        self._app, self._door = app, door
+class AccessCheck:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -72,7 +72,7 @@ class Guard:
                 message["headers"] = [*message.get("headers", ()), *_HEADERS]
             await send(message)
 
-        refusal = self._door.refusal(scope["method"], scope["path"], Headers(scope=scope))
+        refusal = self._access.refusal(scope["method"], scope["path"], Headers(scope=scope))
         if not refusal and scope["method"] == "POST":
             if (body := await _read(receive)) is None:
                 refusal = _TOO_LARGE

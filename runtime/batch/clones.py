@@ -9,10 +9,10 @@ import signal
 import subprocess
 from pathlib import Path
 
-from ..sandbox.files import remove
-from .batchfile import BatchJob
-from .errors import MeaError
-from .wording import tail
+from ...sandbox.files import remove
+from ..errors import MeaError
+from ..wording import tail
+from .jobs import BatchJob
 
 _SECONDS = 3600
 # No helper that runs a command, and no question that nobody is there to answer.

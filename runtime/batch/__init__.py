@@ -1,0 +1,1 @@
+"""Many jobs from one file, each an ordinary run, with a results file to go on from."""
