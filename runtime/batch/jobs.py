@@ -1,9 +1,12 @@
-"""Reads a batch: JSON Lines, one job a line. A bad line is a result of its own, so that it stops no other."""
+"""Reads a batch: JSON Lines, or one JSON list. A bad job is a result of its own, so that it stops no other."""
 
+import codecs
 import hashlib
 import json
 import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,7 +28,7 @@ class BatchJob(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     id: str = ""
-    """`read_jobs` derives a missing one from the rest, so that it survives the moving of lines."""
+    """`parse_job` derives a missing one from the rest, so that it survives the moving of lines."""
     project: str | None = None
     git: str | None = None
     ref: str | None = None
@@ -72,7 +75,7 @@ class BatchJob(BaseModel):
     def digest(self) -> str:
         """Changes with what the line asks for."""
         asked = self.model_dump(exclude={"id"}, exclude_none=True)
-        return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:12]
+        return hashlib.sha256(json.dumps(asked, sort_keys=True, default=str).encode()).hexdigest()[:12]
 
     def load(self, folder: Path) -> Plan:
         """The job's plan. A relative path starts at `folder`. Raises `MeaError`."""
@@ -86,48 +89,76 @@ class BatchJob(BaseModel):
 
 
 @dataclass(frozen=True)
-class BadLine:
-    number: int
+class BadJob:
+    id: str
+    """Where it is, such as `line 3`."""
     reason: str
 
-    @property
-    def id(self) -> str:
-        return f"line {self.number}"
+
+def read_jobs(path: str | os.PathLike[str]) -> list[BatchJob | BadJob]:
+    """Raises `MeaError` if the file as a whole is of no use."""
+    with open(path, "rb") as file:
+        content = file.read(MAX_FILE_BYTES + 1)
+    if len(content) > MAX_FILE_BYTES:
+        raise MeaError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB. Split it.")
+    content = content.removeprefix(codecs.BOM_UTF8)
+    found = list(islice(_items(content) if content.lstrip().startswith(b"[") else _lines(content), MAX_JOBS + 1))
+    if len(found) > MAX_JOBS:
+        raise MeaError(f"{path} is over the limit of {MAX_JOBS:,} jobs. Split it.")
+    if not (jobs := parse_jobs(found)):
+        raise MeaError(f"{path} has no jobs. `mea batch --help` shows what a line holds.")
+    if isinstance(first := jobs[0], BadJob) and all(isinstance(job, BadJob) for job in jobs):
+        raise MeaError(f"Nothing in {path} is a job. {first.id.capitalize()}: {first.reason}.")
+    return jobs
 
 
-def read_jobs(text: str | bytes) -> list[BatchJob | BadLine]:
-    """One entry for each line that is not blank. Ids are unique. Raises `MeaError` only for a batch that is too big."""
-    data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
-    if len(data) > MAX_FILE_BYTES:
-        raise MeaError(f"The batch is over the limit of {MAX_FILE_BYTES >> 20} MiB. Split it.")
-    lines = [(number, line) for number, line in enumerate(data.splitlines(), 1) if line.strip()]
-    if len(lines) > MAX_JOBS:
-        raise MeaError(f"The batch has {len(lines):,} lines, over the limit of {MAX_JOBS:,}. Split it.")
-    entries: list[BatchJob | BadLine] = []
-    first: dict[str, int] = {}
-    for number, line in lines:
-        entry = _entry(number, line)
-        if (earlier := first.setdefault(entry.id, number)) != number:
-            entry = BadLine(number, f"line {earlier} is already the job {shown(entry.id)}; give each its own 'id'")
-        entries.append(entry)
-    return entries
+def _lines(content: bytes) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(content.splitlines(), 1):
+        if line.strip() and not line.lstrip().startswith((b"#", b"//")):
+            yield (place := f"line {number}"), _decoded(place, line.rstrip(b", \t"))
 
 
-def _entry(number: int, line: bytes) -> BatchJob | BadLine:
+def _items(content: bytes) -> Iterator[tuple[str, Any]]:
+    items = _decoded("the list", content)
+    if isinstance(items, BadJob):
+        return iter([(items.id, items)])
+    return ((f"item {number}", item) for number, item in enumerate(items, 1))
+
+
+def _decoded(place: str, text: bytes) -> Any:
     try:
-        data = json.loads(line.decode("utf-8-sig"), object_pairs_hook=_without_repeats)
-        if not isinstance(data, dict):
-            return BadLine(number, "a line is one JSON object, with 'project' or 'git', and 'plan' or 'task'")
-        job = BatchJob.model_validate(data)
-    except ValidationError as error:
-        return BadLine(number, _problem(error))
+        return json.loads(text.decode("utf-8-sig"), object_pairs_hook=_without_repeats)
     except UnicodeDecodeError:
-        return BadLine(number, "it is not UTF-8 text; save the file as UTF-8")
+        return BadJob(place, "it is not UTF-8 text; save the file as UTF-8")
     except json.JSONDecodeError as error:
-        return BadLine(number, f"it is not JSON: {error.msg} at column {error.colno}; write each job on one line")
+        where = f"line {error.lineno}, column" if error.lineno > 1 else "column"
+        return BadJob(place, f"it is not JSON: {error.msg} at {where} {error.colno}; write each job on one line")
     except (ValueError, RecursionError) as error:
-        return BadLine(number, f"it can't be read: {error}")
-    return job if job.id else job.model_copy(update={"id": f"job-{job.digest}"})
+        return BadJob(place, f"it can't be read: {error}")
+
+
+def parse_jobs(found: Iterable[tuple[str, Any]]) -> list[BatchJob | BadJob]:
+    """From each job's place and value. The ids are unique."""
+    jobs: list[BatchJob | BadJob] = []
+    first: dict[str, str] = {}
+    for place, value in found:
+        job = value if isinstance(value, BadJob) else parse_job(place, value)
+        if (earlier := first.setdefault(job.id, place)) != place:
+            job = BadJob(place, f"{earlier} is already the job {shown(job.id)}; give each its own 'id'")
+        jobs.append(job)
+    return jobs
+
+
+def parse_job(place: str, value: Any) -> BatchJob | BadJob:
+    if not isinstance(value, dict):
+        return BadJob(place, "a job is one JSON object, with 'project' or 'git', and 'plan' or 'task'")
+    try:
+        job = BatchJob.model_validate(value)
+        return job if job.id else job.model_copy(update={"id": f"job-{job.digest}"})
+    except ValidationError as error:
+        return BadJob(place, _problem(error))
+    except (ValueError, RecursionError) as error:
+        return BadJob(place, f"it can't be read: {error}")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -82,11 +82,8 @@ class Results:
                     found[result.id] = result
             except ValueError as error:
                 # A power cut may have left half of the last line.
-                if (
-                    line is torn
-                    and isinstance(error, json.JSONDecodeError)
-                    and line.startswith(b'{"id": '[: len(line)])
-                ):
+                is_half = isinstance(error, json.JSONDecodeError) and line.startswith(b'{"id": '[: len(line)])
+                if line is torn and is_half:
                     self._file.truncate(self._file.tell() - len(torn))
                     return found
                 raise MeaError(

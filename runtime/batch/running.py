@@ -20,7 +20,7 @@ from ..resumption import Resumption
 from ..session import Session, plain_errors
 from ..tasks import gather
 from . import clones
-from .jobs import BadLine, BatchJob
+from .jobs import BadJob, BatchJob
 from .results import JobResult, Results
 
 MOST_OPEN = 64
@@ -73,10 +73,10 @@ class Batch:
         self._advanced: set[str] = set()
         self._stopped: str | None = None
 
-    def admit(self, entries: Sequence[BatchJob | BadLine], accepts: Callable[[str, Grants], bool], failed: bool) -> int:
+    def admit(self, entries: Sequence[BatchJob | BadJob], accepts: Callable[[str, Grants], bool], failed: bool) -> int:
         """Settle what is wrong or finished, and queue the rest, whose number it returns. `failed` ones go again."""
         for entry in entries:
-            if isinstance(entry, BadLine):
+            if isinstance(entry, BadJob):
                 self.now[entry.id] = JobResult(id=entry.id, status="error", reason=entry.reason)
                 continue
             try:
@@ -90,9 +90,10 @@ class Batch:
 
     def _admit(self, job: BatchJob, accepts: Callable[[str, Grants], bool], failed: bool) -> None:
         plan, asked = self._plan(job)
-        root = clones.folder_for(job, self._work)
         if job.project:
             root = project_root(self._beside / os.path.expanduser(job.project))
+        else:
+            root = clones.folder_for(job, self._work)
         result = self._results.latest.get(job.id)
         if not result or (result.asked, result.project) != (asked, str(root)):
             result = JobResult(id=job.id, status="pending", project=str(root), asked=asked)
@@ -110,12 +111,9 @@ class Batch:
             return job.load(self._beside), job.digest
         if job.plan not in self._plans:
             plan = job.load(self._beside)
-            self._plans[job.plan] = (
-                plan,
-                hashlib.sha256(ascii(plan.model_dump(exclude_defaults=True)).encode()).hexdigest(),
-            )
-        plan, digest = self._plans[job.plan]
-        return plan, digest[:12]
+            digest = hashlib.sha256(ascii(plan.model_dump(exclude_defaults=True)).encode()).hexdigest()
+            self._plans[job.plan] = plan, digest[:12]
+        return self._plans[job.plan]
 
     async def run(self, budget: Budget) -> None:
         """Whatever is under way when the budget runs out, or this is cancelled, can be resumed."""
@@ -146,8 +144,8 @@ class Batch:
                 await asyncio.wait([working])
         if not working.cancelled():
             working.result()
-        for name, result in self.now.items() if self._stopped else ():
-            if result.status == "pending":
+        for name, result in self.now.items():
+            if self._stopped and result.status == "pending":
                 self.now[name] = result.ended("pending", self._stopped)
 
     def _connection(self) -> contextlib.AbstractContextManager[object]:

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,7 +16,6 @@ from ..wording import count
 from . import flags, output
 
 if TYPE_CHECKING:
-    from ..batch.jobs import BadLine, BatchJob
     from ..batch.results import JobResult
     from ..batch.running import Batch, Budget
     from ..grants import Grants
@@ -56,6 +55,7 @@ def batch(
 
     from .. import quantities
     from ..api import as_options
+    from ..batch.jobs import read_jobs
     from ..batch.results import Results
     from ..batch.running import Batch, Budget
 
@@ -65,10 +65,10 @@ def batch(
     options = as_options(
         {"jobs": jobs, "sandbox": sandbox, "image": image, "ray": ray, "apply": not no_apply, "atomic": atomic}
     )
-    entries, source = _read(file), Path(os.path.abspath(file))
+    entries, source = read_jobs(file), Path(os.path.abspath(file))
     clones = Path(work or source.with_suffix(".work")).resolve()
     kept = Results(Path(results or source.with_suffix(".results.jsonl")).resolve())
-    running = Batch(kept, options, source.parent, clones, lambda result: output.tell([_row(result, 0)]))
+    running = Batch(kept, options, source.parent, clones, lambda result: output.tell([_row(_cells(result))]))
     try:
         left = running.admit(entries, _acceptor(accept_grants), failed)
         cloning = f" Clones are in {clones}." if any(getattr(entry, "git", None) for entry in entries) else ""
@@ -82,18 +82,6 @@ def batch(
     output.tell([[]])
     (output.tell if as_json else output.show)(_summary(found, kept.path, everything))
     return 130 if cancelled else _exit_status(found)
-
-
-def _read(file: str) -> "list[BatchJob | BadLine]":
-    from ..batch.jobs import MAX_FILE_BYTES, BadLine, read_jobs
-
-    with open(file, "rb") as opened:
-        entries = read_jobs(opened.read(MAX_FILE_BYTES + 1))
-    if not entries:
-        raise MeaError(f"{file} is empty. `mea batch --help` shows what a line holds.")
-    if isinstance(first := entries[0], BadLine) and all(isinstance(entry, BadLine) for entry in entries):
-        raise MeaError(f"No line of {file} is a job. Line {first.number}: {first.reason}.")
-    return entries
 
 
 def _acceptor(accept_all: bool) -> "Callable[[str, Grants], bool]":
@@ -128,25 +116,25 @@ def _exit_status(results: "list[JobResult]") -> int:
     return 3 if statuses == {"waiting"} else 1 if statuses else 0
 
 
-def _row(result: "JobResult", width: int) -> output.Row:
-    tally = f"{result.verified}/{result.contracts}" if result.contracts else "-"
-    return [
-        output.padded(result.id, width),
-        (output.padded(result.status, 11), output.style_of(result.status)),
-        output.padded(tally, 9),
-        output.padded(output.duration(result.seconds) if result.contracts else "-", 11),
-        " ".join((result.reason or "").split())[:300],
-    ]
+def _cells(result: "JobResult") -> list[str]:
+    tally, took = f"{result.verified:,}/{result.contracts:,}", output.duration(result.seconds)
+    reason = " ".join((result.reason or "").split())[:300]
+    return [result.id, result.status, *((tally, took) if result.contracts else "--"), result.run_id or "-", reason]
+
+
+def _row(cells: list[str], widths: Sequence[int] = (0,) * 6) -> output.Row:
+    name, status, *rest = map(output.padded, cells, widths)
+    return [name, (status, output.style_of(cells[1])), "".join(rest).rstrip()]
 
 
 def _summary(results: "list[JobResult]", path: Path, everything: bool) -> Iterator[output.Row]:
     shown = results
     if len(results) > _ROWS and not everything:
         shown = [result for result in results if result.status != "completed"][:_ROWS]
-    width = output.column(["job", *(result.id for result in shown)])
-    titles = (("job", width), ("status", 11), ("verified", 9), ("time", 11))
-    yield [("".join(output.padded(*title) for title in titles) + "reason", "faint")]
-    yield from (_row(result, width) for result in shown)
+    heading, table = ["JOB", "STATUS", "LANDED", "TOOK", "RUN", "REASON"], list(map(_cells, shown))
+    widths = [output.column(cells) for cells in zip(heading, *table, strict=True)]
+    yield [("".join(map(output.padded, heading, widths)).rstrip(), "faint")]
+    yield from (_row(cells, widths) for cells in table)
     if len(shown) < len(results):
         yield [(f"... and {len(results) - len(shown):,} more; --all shows them", "faint")]
     statuses = Counter(result.status for result in results)

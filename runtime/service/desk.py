@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 from .. import inbox
 from ..api import as_options
-from ..batch.jobs import BadLine, BatchJob, read_jobs
+from ..batch.jobs import BadJob, BatchJob, parse_job, parse_jobs
 from ..cli import tasking
 from ..control import amendment, deliver, reply
 from ..errors import MeaError
@@ -90,7 +90,7 @@ class Desk:
         def prepare() -> tuple[_Placed, Any]:
             placed: _Placed = []
             entries: list[BatchEntry] = []
-            for job in read_jobs("\n".join(map(json.dumps, asked.jobs))):
+            for job in parse_jobs((f"line {number}", line) for number, line in enumerate(asked.jobs, 1)):
                 try:
                     placed.append(self._order(job, asked.settings))
                     entries.append({"id": job.id, "run_id": placed[-1][0].folder.id, "error": None})
@@ -116,8 +116,8 @@ class Desk:
             raise ConflictError("That Idempotency-Key was used for another request. Use a new key for each.")
         return earlier.answer
 
-    def _order(self, job: BatchJob | BadLine, settings: Settings) -> tuple[Order, dict]:
-        if isinstance(job, BadLine):
+    def _order(self, job: BatchJob | BadJob, settings: Settings) -> tuple[Order, dict]:
+        if isinstance(job, BadJob):
             raise MeaError(job.reason)
         if job.project is None:
             raise ForbiddenError("The service clones nothing. Put the project in an allowed folder, and name that.")
@@ -179,13 +179,13 @@ class Desk:
         return self.catalogue.describe(folder)
 
 
-def _job(asked: Submission) -> BatchJob | BadLine:
+def _job(asked: Submission) -> BatchJob | BadJob:
     if [asked.plan, asked.toml, asked.task].count(None) != 2:
         raise MeaError("Give exactly one of `plan`, `toml` and `task`.")
     line = asked.model_dump(include=set(BatchJob.model_fields), exclude_none=True)
     if asked.toml is not None:
         try:
-            line["plan"] = tomllib.loads(asked.toml)
+            line["plan"] = tomllib.loads(asked.toml.removeprefix("\ufeff"))
         except (ValueError, RecursionError) as error:
             raise MeaError(f"The plan is not valid TOML: {error}.") from None
-    return read_jobs(json.dumps(line, default=str))[0]
+    return parse_job("the submission", line)

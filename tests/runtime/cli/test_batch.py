@@ -6,7 +6,8 @@ import pytest
 
 from clusters import until
 from commandline import MEA, document, mea
-from mea.runtime.batch.jobs import BadLine, read_jobs
+from mea.runtime import MeaError
+from mea.runtime.batch.jobs import BadJob, read_jobs
 from mea.runtime.batch.results import JobResult
 from mea.runtime.batch.running import Budget
 from projects import Folder, Signal, contract
@@ -50,6 +51,7 @@ def test_bad_lines_and_jobs_stop_no_other_and_finished_jobs_are_not_repeated(tmp
         assert list(statuses(tmp_path).items()) == list(expected.items())
         assert one.read("log") == "once\n" * 2
     assert "3 completed" in done.out and str(tmp_path / "jobs.work") in done.err
+    assert f"{results(tmp_path)['red']['run_id']}  1 contract did not land\n" in done.out
     clone = Folder(results(tmp_path)["../clone"]["project"])
     assert (clone.path.parent, clone.read("log")) == (tmp_path / "jobs.work", "tagged\nonce\n")
     assert "--accept-grants" in results(tmp_path)["greedy"]["reason"]
@@ -121,10 +123,26 @@ def test_a_file_that_holds_no_results_is_never_overwritten(tmp_path):
     ],
     ids=range(9),
 )
-def test_a_bad_line_says_why(line, reason):
-    good, bad = read_jobs('\ufeff{"id": "7", "project": "a", "plan": "p"}\r\n\r\n' + line)
-    assert good.id == "7" and isinstance(bad, BadLine)
-    assert bad.number == 3 and reason in bad.reason
+def test_a_bad_line_says_why(tmp_path, line, reason):
+    batch_file(tmp_path, '\ufeff{"id": "7", "project": "a", "plan": "p"}\r', "\r", line)
+    good, bad = read_jobs(tmp_path / "jobs.jsonl")
+    assert good.id == "7" and isinstance(bad, BadJob)
+    assert bad.id == "line 3" and reason in bad.reason
+
+
+def test_a_list_comments_and_commas_give_the_same_jobs(tmp_path):
+    def read(*lines):
+        batch_file(tmp_path, *lines)
+        return read_jobs(tmp_path / "jobs.jsonl")
+
+    one, two = jobs = [{"project": name, "plan": APPEND} for name in "ab"]
+    plain = read(one, two)
+    assert [job.project for job in plain] == ["a", "b"]
+    assert read("# first", json.dumps(one) + ", ", f" // {json.dumps(one)}", two) == plain
+    assert read("\ufeff" + json.dumps(jobs, indent=2)) == plain
+    assert read(json.dumps([one, 7]))[1].id == "item 2"
+    with pytest.raises(MeaError, match=r"The list: it is not JSON.* line 3, column 1"):
+        read("[", one, two, "]")
 
 
 def test_the_budget_adds_up_all_jobs():
