@@ -4,7 +4,7 @@ import sqlite3
 from collections import Counter
 from importlib.metadata import version
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import prometheus_client as prometheus
 from fastapi import Depends, FastAPI, Request, Response
@@ -66,10 +66,20 @@ def metrics(desk: TheDesk) -> Response:
     return Response(prometheus.generate_latest(registry), media_type=prometheus.CONTENT_TYPE_LATEST)
 
 
+def _mistake(found: dict[str, Any]) -> str:
+    if found["type"] == "json_invalid":
+        return f"The body is not JSON: {found['ctx']['error']} at character {found['loc'][-1] + 1}."
+    source, *path = map(str, found["loc"])
+    if found["type"] == "extra_forbidden":
+        return f"{'.'.join(path)}: this key is unknown; /api/openapi.json lists the keys"
+    # A path also names each type that was tried, such as `dict[str,any]`.
+    keys = [step for step in path if not step.startswith(("constrained-", "dict["))]
+    return f"{'.'.join(keys) or source}: {found['msg']}"
+
+
 async def _problem(_request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
-        lines = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors()[:10])
-        return document({"error": "\n".join(lines)}, 422)
+        return document({"error": "\n".join(map(_mistake, error.errors()[:10]))}, 422)
     if isinstance(error, HTTPException):
         response = document({"error": error.detail}, error.status_code)
         response.headers.update(error.headers or {})

@@ -38,9 +38,10 @@ class Catalogue:
         return os.path.exists(path if run_id in self._queue.latest else f"{path}/ledger.db")
 
     def find(self, run_id: str) -> RunFolder:
-        for state, _ in self._states() if _RUN_ID.fullmatch(run_id) else ():
-            if self._is_run(state, run_id):
-                return _folder(state, run_id)
+        if _RUN_ID.fullmatch(run_id):
+            for state, _ in self._states():
+                if self._is_run(state, run_id):
+                    return _folder(state, run_id)
         raise NotFoundError(f"There is no run {run_id[:80]!r}.")
 
     def runs(self, before: str | None = None, project: str | None = None) -> Iterator[Run]:

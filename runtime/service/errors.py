@@ -3,21 +3,17 @@
 from ..errors import MeaError
 
 
-class RefusedError(MeaError):
-    status = 422
-
-
-class ForbiddenError(RefusedError):
+class ForbiddenError(MeaError):
     status = 403
 
 
-class NotFoundError(RefusedError):
+class NotFoundError(MeaError):
     status = 404
 
 
-class ConflictError(RefusedError):
+class ConflictError(MeaError):
     status = 409
 
 
-class FullError(RefusedError):
+class FullError(MeaError):
     status = 429

@@ -113,8 +113,8 @@ class Queue:
             self._publish()
 
     def _fill(self) -> None:
-        for order in list(self._open) if len(self._launched) < self.at_once else ():
-            if len(self._launched) == self.at_once:
+        for order in list(self._open):
+            if len(self._launched) >= self.at_once:
                 break
             if order.name in self._launched or self.latest[order.folder.id] is not order or order.folder.has_driver():
                 continue

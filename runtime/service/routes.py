@@ -115,13 +115,10 @@ def report(desk: TheDesk, folder: Folder) -> Response:
     if folder.ledger.exists():
         found = load_report(folder, desk.reading(folder).state).model_dump()
     else:
-        found = {key: run[key] for key in ("run_id", "status", "applied", "project")} | {
-            "contracts": [],
-            "reason": None,
-        }
+        found = {key: run[key] for key in ("run_id", "status", "applied", "project")} | {"contracts": []}
     if run["status"] == "running":
         found["status"] = "running"
-    return document(found | {"queued": run["queued"], "reason": run["error"] or found["reason"]})
+    return document(found | {"queued": run["queued"], "reason": run["error"] or found.get("reason")})
 
 
 @router.get(

@@ -84,7 +84,9 @@ def _listener(host: str, port: int) -> socket.socket:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
-        raise MeaError(f"Can't listen on {host} port {port}: {error}. Choose another `--host` or `--port`.") from None
+        # `create_server` adds the address to the system's words.
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise MeaError(f"Can't listen on {host} port {port}: {cause}. Choose another `--host` or `--port`.") from None
     # Connections inherit it. Without it, a body waits for the acknowledgement of its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

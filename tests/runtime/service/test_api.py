@@ -135,3 +135,14 @@ def test_a_batch_and_runs_of_the_command_line_are_listed_in_pages(service, proje
     assert second["next"] is None
     assert [run["run_id"] for run in service.get("runs", status="failed")["runs"]] == listed[:1]
     assert "Another `mea serve`" in mea(project, "serve", "--port", 0, status=2).err
+
+
+def test_a_mistake_in_a_request_is_named_in_its_own_terms(service, project):
+    assert service.post("runs", {"plna": "p"}, 422)["error"].startswith("plna: this key is unknown")
+    assert service.post("runs", {"plan": 3}, 422)["error"].startswith("plan: Input should be a valid string\nplan: ")
+    broken = service.client.post("/api/runs", content="{plan", headers={"Content-Type": "application/json"})
+    assert broken.json()["error"].startswith("The body is not JSON: Expecting property name")
+    taken = mea(project, "serve", "--port", str(service.port), status=2).err
+    assert f"port {service.port}: Address already in use. Choose" in taken
+    toml = '\ufeff[[contract]]\r\nid = "a"\r\nrun = "true"\r\nchecks = "true"\r\n'
+    assert service.finish(service.post("runs", {"toml": toml})["run_id"])["status"] == "completed"
