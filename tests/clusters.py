@@ -14,12 +14,29 @@ from pathlib import Path
 
 import psutil
 
-from projects import Folder
+from projects import Folder, contract
 
 MEA = [sys.executable, "-P", "-m", "mea.runtime.cli"]
 HEAD = "10.77.0.1"
 ADDRESS = f"{HEAD}:6379"
-ENV = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "a-made-up-token-for-tests"}
+ENV = {"RAY_AUTH_TOKEN": "a-made-up-token-for-tests"}
+
+# A job of many kinds of change, to compare placements with. Its last two contracts fail.
+FILES = {
+    "notes": "one\n\n\n\ntwo\n",
+    "old/file": "old\n",
+    "data/large": bytes(range(256)) * 30_000,
+    "psutil.py": "raise SystemExit('a worker imported the project')\n",
+}
+CONTRACTS = [
+    contract("top", "sed -i s/one/1/ notes", shared=["notes"], checks="grep 1 notes"),
+    contract("bottom", "sed -i s/two/2/ notes", shared=["notes"], checks="grep 2 notes"),
+    contract("move", "mv old new && ln -s file new/link && chmod +x new/file", ["old", "new"], "test -x new/link"),
+    contract("double", "cat data/large data/large > data/double", ["data/double"], "test -s data/double"),
+    contract("sum", "cksum data/double > sum", ["sum"], "cksum data/double | cmp - sum", needs=["double"]),
+    contract("stray", "touch elsewhere", ["here"]),
+    contract("false", "touch claim", ["claim"], "false"),
+]
 
 
 def until(condition, seconds=120):

@@ -77,7 +77,7 @@ def _head(address: str) -> str:
             return reach(address)
         except UnreachableError as error:
             if not told:
-                output.tell([[f"Waiting for the head at {address}: {error.__cause__}"]])
+                output.tell([[f"Waiting for the head at {address}: {error.reason}"]])
             told = True
             time.sleep(_RETRY_SECONDS)
 
@@ -92,7 +92,8 @@ def _own_address(given: str | None, head: str | None) -> str:
         with socket.create_server((given or socket.gethostname(), 0)) as here:
             found = here.getsockname()[0]
     except (OSError, UnicodeError) as error:
-        raise MeaError(f"Can't use {given or 'its name'} as this machine's address: {error}. Give `--ip`.") from None
+        cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise MeaError(f"Can't use {given or 'its name'} as this machine's address: {cause}. Give `--ip`.") from None
     if found == "0.0.0.0" or (not given and found.startswith("127.")):
         raise MeaError(f"Other nodes can't reach this machine as {found}. Give its address with `--ip`.")
     return found

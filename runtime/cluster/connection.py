@@ -28,6 +28,11 @@ _DRIVER_SETTINGS = {"RAY_py_gcs_connect_timeout_s": str(_REACH_SECONDS)}
 class UnreachableError(MeaError):
     """Nothing that looks like Ray answers at an address."""
 
+    def __init__(self, address: str, reason: str) -> None:
+        remedy = "Check that its head is running, or use `--ray local`."
+        super().__init__(f"Can't reach Ray at {address}: {reason}. {remedy}")
+        self.reason = reason
+
 
 class _Connection:
     def __init__(self) -> None:
@@ -98,10 +103,7 @@ def reach(address: str) -> str:
             f"{address!r} is not a Ray address that mea can use. Give `local`, `auto`, or the head's HOST:PORT."
         ) from None
     except OSError as error:
-        raise UnreachableError(
-            f"Can't reach Ray at {address}: {error.strerror or error}. "
-            "Check that its head is running, or use `--ray local`."
-        ) from error
+        raise UnreachableError(address, error.strerror or str(error)) from error
 
 
 def _init(address: str, *, is_own: bool) -> None:
@@ -131,7 +133,7 @@ def _init(address: str, *, is_own: bool) -> None:
             )
     except AuthenticationError as error:
         raise MeaError(
-            f"The token for Ray at {address} is missing or wrong. Set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN, "
+            f"The token for Ray at {address} is missing or wrong. Set RAY_AUTH_TOKEN to the one that its head has, "
             "or RAY_AUTH_MODE=disabled for a cluster that has none."
         ) from error
     except (OSError, RuntimeError, ValueError) as error:

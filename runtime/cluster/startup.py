@@ -44,6 +44,8 @@ class Keeper:
         self.process.wait()
         self.log.seek(0)
         cause = self.log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        if "AuthenticationError" in cause:
+            raise MeaError("The head refused this node's token. Set RAY_AUTH_TOKEN to the one that the head has.")
         raise MeaError(f"Ray could not start: {cause}")
 
 

@@ -138,11 +138,9 @@ class Host:
 
     def ask_to_close(self) -> Any:
         """What to wait for, if anything."""
-        return (
-            self._actor.call.remote("close", pickle.dumps(())).future()
-            if self._has_answered and not self.lost
-            else None
-        )
+        if self.lost or not self._has_answered:
+            return None
+        return self._actor.call.remote("close", pickle.dumps(())).future()
 
 
 def _last_words(error: BaseException) -> str:

@@ -17,29 +17,14 @@ import psutil
 import pytest
 
 import isolated
-from clusters import until
+from clusters import CONTRACTS, FILES, until
 from mea.runtime import MeaError, run_async
 from projects import Folder, Signal, contract, on_disk, statuses
 
 # Otherwise Ray looks for a route to a public address, to learn this machine's own.
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "made-up-token"}
-FILES = {
-    "notes": "one\n\n\n\ntwo\n",
-    "old/file": "old\n",
-    "data/large": bytes(range(256)) * 30_000,
-    "psutil.py": "raise SystemExit('a worker imported the project')\n",
-}
-CONTRACTS = [
-    contract("top", "sed -i s/one/1/ notes", shared=["notes"], checks="grep 1 notes"),
-    contract("bottom", "sed -i s/two/2/ notes", shared=["notes"], checks="grep 2 notes"),
-    contract("move", "mv old new && ln -s file new/link && chmod +x new/file", ["old", "new"], "test -x new/link"),
-    contract("double", "cat data/large data/large > data/double", ["data/double"], "test -s data/double"),
-    contract("sum", "cksum data/double > sum", ["sum"], "cksum data/double | cmp - sum", needs=["double"]),
-    contract("variables", "env | grep -v IDEMPOTENCY | sort > variables", ["variables"]),
-    contract("stray", "touch elsewhere", ["here"]),
-    contract("false", "touch claim", ["claim"], "false"),
-]
+VARIABLES = contract("variables", "env | grep -v IDEMPOTENCY | sort > variables", ["variables"])
 
 
 def processes(text=""):
@@ -60,7 +45,7 @@ def same_as_embedded(project, ray):
     outcomes = []
     for place in (None, ray):
         subprocess.run(["find", project.path, "-mindepth", "1", "-delete"], check=True)
-        report = project.write(FILES).run(*CONTRACTS, guards=["test -f notes"], ray=place)
+        report = project.write(FILES).run(VARIABLES, *CONTRACTS, guards=["test -f notes"], ray=place)
         outcomes.append((statuses(report), report.tree, on_disk(project)))
     assert outcomes[0][0] == outcomes[1][0], report
     assert outcomes[0] == outcomes[1], project.read("variables")

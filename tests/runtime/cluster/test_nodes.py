@@ -1,6 +1,7 @@
 """A head and workers that share no files, each in its own network. A cluster takes seconds to start, so each test runs
 several scenarios on one."""
 
+import json
 import os
 import signal
 import sqlite3
@@ -12,28 +13,13 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 import isolated
-from clusters import ADDRESS, HEAD, Cluster, until
+from clusters import ADDRESS, CONTRACTS, FILES, HEAD, MEA, Cluster, until
 from mea.runtime import MeaError, livelogs
 from mea.runtime.home import runs
 from mea.runtime.ledger import read_state
 from projects import Signal, contract, on_disk
 
-FILES = {
-    "notes": "one\n\n\n\ntwo\n",
-    "old/file": "old\n",
-    "data/large": bytes(range(256)) * 30_000,
-    "psutil.py": "raise SystemExit('a worker imported the project')\n",
-}
-CONTRACTS = [
-    contract("top", "sed -i s/one/1/ notes", shared=["notes"], checks="grep 1 notes"),
-    contract("bottom", "sed -i s/two/2/ notes", shared=["notes"], checks="grep 2 notes"),
-    contract("move", "mv old new && ln -s file new/link && chmod +x new/file", ["old", "new"], "test -x new/link"),
-    contract("double", "cat data/large data/large > data/double", ["data/double"], "test -s data/double"),
-    contract("sum", "cksum data/double > sum", ["sum"], "cksum data/double | cmp - sum", needs=["double"]),
-    contract("built", "cat built/tool > made", ["made"], "cmp made built/tool"),
-    contract("stray", "touch elsewhere", ["here"]),
-    contract("false", "touch claim", ["claim"], "false"),
-]
+BUILT = contract("built", "cat built/tool > made", ["made"], "cmp made built/tool")
 SETUP = {"run": "mkdir -p built && cat old.in > built/tool", "inputs": ["old.in"], "outputs": ["built"]}
 SECRET = "a-made-up-secret-4c1d9e"
 FAKE_GPUS = """
@@ -53,7 +39,7 @@ def nodes_of(*contracts):
 
 
 def same_as_embedded(cluster):
-    plan, outcomes = cluster.plan(*CONTRACTS, guards=["test -f notes"], setup=SETUP), []
+    plan, outcomes = cluster.plan(BUILT, *CONTRACTS, guards=["test -f notes"], setup=SETUP), []
     for place in ([], ["--ray", ADDRESS]):
         project = cluster.project(f"same{len(place)}", FILES | {"old.in": "tool"})
         report = cluster.finish(cluster.start(project, "run", plan, "-j", "4", *place), status=1)
@@ -62,6 +48,30 @@ def same_as_embedded(cluster):
     assert outcomes[0] == outcomes[1]
     assert [name for name, status in statuses.items() if status != "verified"] == ["stray", "false"]
     assert nodes_of(*report["contracts"]) == {worker.id for worker in cluster.workers}
+
+
+def sharded_batch(cluster):
+    """Ignored shards, one of them bad at first, and a sum that needs them all."""
+    shards = {f"data/{n}.csv": "x\n" if n == 3 else f"{n}\n" for n in range(6)}
+    project = cluster.project("shards").commit({".gitignore": "data/\nout/\n"}).write(shards)
+    square = "mkdir -p out; read n < {item}; expr $n \\* $n + 1 > out/{stem}"
+    plan = cluster.plan(
+        contract("shard", square, ["out/{stem}"], "test -s out/{stem}", each="data/*.csv", reads=["{item}"]),
+        contract("sum", "echo $(($(cat out/* | paste -sd+))) > sum", ["sum"], needs=["shard"], reads=["out"]),
+        defaults={"hermetic": True},
+    )
+    (jobs := cluster.folder / "head/jobs.jsonl").write_text(
+        json.dumps({"project": str(project.path), "plan": str(plan)})
+    )
+    (job,) = cluster.finish(cluster.start(project, "batch", jobs, "--ray", ADDRESS), status=1)["jobs"]
+    assert (job["status"], job["verified"]) == ("failed", 5)
+    project.write({"data/3.csv": "3\n"})
+    cluster.finish(cluster.start(project, "batch", jobs, "--ray", ADDRESS, "--failed"))
+    assert project.read("sum") == "61\n"
+    project.write({"data/5.csv": "6\n"})
+    again = cluster.run(project, plan)["contracts"]
+    assert [found["id"] for found in again if not found["attempts"][0]["reused"]] == ["shard:data/5.csv", "sum"]
+    assert project.read("sum") == "72\n"
 
 
 def placed_by_demand(cluster, plain, rich):
@@ -180,7 +190,11 @@ def on_a_cluster(folder):
     assert plain.id != rich.id
     wrong = cluster.run(cluster.project("none"), cluster.plan(CONTRACTS[-1]), status=2, RAY_AUTH_TOKEN="wrong")
     assert "RAY_AUTH_TOKEN" in wrong["error"]
+    stranger = os.environ | {"RAY_AUTH_TOKEN": "wrong" * 8}
+    joining = subprocess.run([*MEA, "node", "--join", ADDRESS], env=stranger, capture_output=True, text=True)
+    assert joining.returncode == 2 and "refused this node's token" in joining.stderr
     same_as_embedded(cluster)
+    sharded_batch(cluster)
     placed_by_demand(cluster, plain, rich)
     missing_dependencies(cluster)
     bounded_cache(cluster, rich)
