@@ -24,7 +24,7 @@ from serving import Service, chromium, events, until
 _SCROLL = """async (list) => {
   const frames = [];
   for (let step = 0, last = performance.now(); step < 200; step++) {
-    list.scrollTop += 400;
+    list.scrollTop = (step * 400) % list.scrollHeight;
     await new Promise(requestAnimationFrame);
     frames.push(-last + (last = performance.now()));
   }
@@ -125,7 +125,7 @@ def many(folder, runs=1000):
         service.start()
         service.get("service")
         restarted = milliseconds(runs)
-        whole, page = (statistics.median(milliseconds(limit) for _ in range(21)) for limit in (runs, 50))
+        whole, page = (statistics.median(milliseconds(limit) for _ in range(21)) for limit in (runs, min(runs, 50)))
     return (
         f"{runs:,} runs list in {whole:.0f} ms, and a page of 50 in {page:.0f} ms; "
         f"{restarted:.0f} ms first after a restart, {unsummarised:.0f} ms with no summary kept yet"
@@ -136,11 +136,13 @@ def main():
     scenarios = {scenario.__name__: scenario for scenario in (kill, large, many)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scenario", nargs="+", choices=scenarios, default=list(scenarios))
-    for name in parser.parse_args().scenario:
+    parser.add_argument("--size", type=int, help="contracts for `large`, and runs for the others")
+    chosen = parser.parse_args()
+    for name in chosen.scenario:
         folder = Path(tempfile.mkdtemp(prefix="mea-benchmark-")).resolve()
         os.environ["MEA_HOME"] = str(folder / "home")
         try:
-            print(scenarios[name](folder), flush=True)
+            print(scenarios[name](folder, *filter(None, [chosen.size])), flush=True)
         finally:
             remove(folder)
 
