@@ -1,11 +1,12 @@
 """Which node may take which job, and what a failure of a node or of the head means for the run."""
 
 import asyncio
+import difflib
 import functools
 import logging
 import os
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 
 from ...sandbox.transfer import Depot
@@ -88,7 +89,7 @@ class Cluster:
                 self._avoid(machine, _EVERY_JOB, str(error.cause))
             return None
         except ShortageError as error:
-            raise self._explained(error, avoid) from None
+            raise self._explained(error, demand, avoid) from None
         except WorkerLostError:
             await self._nodes.look()  # If it is the head that is gone, no contract should pay for it.
             raise
@@ -150,7 +151,7 @@ class Cluster:
             logging.getLogger("mea").warning("mea: %s is avoided%s: %s", machine, scope, inert(" ".join(why.split())))
         self._unfit[need].setdefault(machine.id, why)
 
-    def _explained(self, short: ShortageError, avoid: Mapping[str, str]) -> Exception:
+    def _explained(self, short: ShortageError, demand: Demand, avoid: Mapping[str, str]) -> Exception:
         """Where no job at all can run, the session ends instead of failing every contract."""
         reasons = [f"{machine}: {avoid[machine.id]}" for machine in short.avoided[:5]]
         least = _OWN_NODE if self._local_node else {"CPU": self._least_cpus}
@@ -159,7 +160,13 @@ class Cluster:
                 "\n".join(["No node of the cluster can take work.", *(reasons or [f"{short}."])])
                 + "\n`mea doctor --ray ADDRESS` checks the nodes, and `mea resume` goes on."
             )
-        return UnplaceableError("; ".join([str(short), *reasons]))
+        return UnplaceableError("; ".join([str(short), *reasons, *self._unknown_resources(demand)]))
+
+    def _unknown_resources(self, demand: Demand) -> Iterator[str]:
+        offered = {name for machine in self._nodes.machines.values() for name in machine.resources}
+        for name in sorted(demand.keys() - offered - {"CPU", "GPU", "memory"}):
+            near = difflib.get_close_matches(name, offered, 1, 0.7)
+            yield f"did you mean {near[0]}?" if near else f"`mea node --resource {name}=N` offers it"
 
     async def _prepare(self, host: Host) -> Remote:
         self._starts[host.machine.id] += 1

@@ -82,6 +82,7 @@ def placed_by_demand(cluster, plain, rich):
     reach = f"import socket; assert socket.socket().connect_ex(('{HEAD}', 6379))"
     plan = cluster.plan(
         contract("huge", "true", memory="4000G"),
+        contract("misspelt", "true", resources={"license": 1}),
         contract("licensed", "true", resources={"licence": 1}),
         contract("gpu", "sleep 2; echo /dev/nvidia? > {item}", ["{item}"], each=["g1", "g2"], resources={"GPU": 1}),
         contract("wide", "sleep 0.3; touch {item}", ["{item}"], each=["w1", "w2", "w3"], cpus=2),
@@ -90,7 +91,8 @@ def placed_by_demand(cluster, plain, rich):
         contract("no-ray", f'! env | grep RAY_ && {sys.executable} -c "{reach}"'),
     )
     found = by_id(cluster.run(project, plan, "-j", "16", status=1, MEA_RAY_WAIT="1"))
-    assert [name for name in found if found[name]["status"] != "verified"] == ["huge", "nowhere"], found
+    assert [name for name in found if found[name]["status"] != "verified"] == ["huge", "misspelt", "nowhere"], found
+    assert found["misspelt"]["reason"].endswith("did you mean licence?")
     assert found["huge"]["reason"].startswith("no node of the cluster has 1 CPU, 4000G of memory")
     assert f"it has no {unshared}" in found["nowhere"]["reason"]
     assert nodes_of(found["licensed"], found["gpu:g1"], found["gpu:g2"]) == {rich.id}
