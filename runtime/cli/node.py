@@ -45,7 +45,7 @@ def node(
         if join:
             params["gcs_address"] = _head(join)
         else:
-            params["gcs_server_port"] = port
+            params["gcs_server_port"] = _free(port)
         with startup.started(
             params | {"node_ip_address": _own_address(ip, params.get("gcs_address"))}, environ
         ) as keeper:
@@ -80,6 +80,18 @@ def _head(address: str) -> str:
                 output.tell([[f"Waiting for the head at {address}: {error.reason}"]])
             told = True
             time.sleep(_RETRY_SECONDS)
+
+
+def _free(port: int) -> int:
+    """Otherwise Ray would take a head that is there already for the one that it has started."""
+    try:
+        socket.create_server(("", port)).close()
+    except OSError as error:
+        raise MeaError(
+            f"The head can't use port {port}: {os.strerror(error.errno or 0)}. "
+            "If a head is running there, `--join` it. Otherwise choose another `--port`."
+        ) from None
+    return port
 
 
 def _own_address(given: str | None, head: str | None) -> str:

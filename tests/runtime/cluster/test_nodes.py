@@ -195,6 +195,8 @@ def on_a_cluster(folder):
     stranger = os.environ | {"RAY_AUTH_TOKEN": "wrong" * 8}
     joining = subprocess.run([*MEA, "node", "--join", ADDRESS], env=stranger, capture_output=True, text=True)
     assert joining.returncode == 2 and "refused this node's token" in joining.stderr
+    second_head = subprocess.run([*MEA, "node", "--ip", HEAD], capture_output=True, text=True)
+    assert second_head.returncode == 2 and "can't use port 6379" in second_head.stderr
     same_as_embedded(cluster)
     sharded_batch(cluster)
     placed_by_demand(cluster, plain, rich)
