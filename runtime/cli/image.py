@@ -5,7 +5,6 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from ...sandbox.protocol import SandboxError
 from ..errors import MeaError
 from . import output
 
@@ -22,6 +21,7 @@ def image(
 ) -> None:
     """Build a container image, named mea-NAME. The others are built on mea-base."""
     from ...sandbox.docker import build, engine, pull
+    from ...sandbox.protocol import SandboxError
 
     if name not in build.names():
         raise MeaError(f"There is no image named {name!r}. Choose one of: {', '.join(build.names())}.")

@@ -3,7 +3,6 @@
 import math
 import os
 import signal
-import socket
 import time
 from typing import Annotated, Any
 
@@ -32,6 +31,7 @@ def node(
 ) -> int:
     """Be a node of a Ray cluster until stopped. Every node needs the same RAY_AUTH_TOKEN."""
     from ..cluster import startup
+    from ..cluster.addresses import free_port, own_address
 
     if len(os.environ.get("RAY_AUTH_TOKEN", "")) < _SHORTEST_TOKEN:
         raise MeaError(
@@ -45,10 +45,9 @@ def node(
         if join:
             params["gcs_address"] = _head(join)
         else:
-            params["gcs_server_port"] = _free(port)
-        with startup.started(
-            params | {"node_ip_address": _own_address(ip, params.get("gcs_address"))}, environ
-        ) as keeper:
+            params["gcs_server_port"] = free_port(port)
+        params["node_ip_address"] = own_address(ip, params.get("gcs_address"))
+        with startup.started(params, environ) as keeper:
             address, name = keeper.ready()
             output.show([[f"Ray node {name} is up. Use the cluster with `--ray {address}`."]])
             keeper.process.wait()
@@ -69,7 +68,7 @@ def _resource(text: str) -> tuple[str, float]:
 
 def _head(address: str) -> str:
     """Waits for it, since nodes are started in any order."""
-    from ..cluster.connection import UnreachableError, reach
+    from ..cluster.addresses import UnreachableError, reach
 
     told = False
     while True:
@@ -80,32 +79,3 @@ def _head(address: str) -> str:
                 output.tell([[f"Waiting for the head at {address}: {error.reason}"]])
             told = True
             time.sleep(_RETRY_SECONDS)
-
-
-def _free(port: int) -> int:
-    """Otherwise Ray would take a head that is there already for the one that it has started."""
-    try:
-        socket.create_server(("", port)).close()
-    except OSError as error:
-        raise MeaError(
-            f"The head can't use port {port}: {os.strerror(error.errno or 0)}. "
-            "If a head is running there, `--join` it. Otherwise choose another `--port`."
-        ) from None
-    return port
-
-
-def _own_address(given: str | None, head: str | None) -> str:
-    """Left to itself, Ray would look for a route to a public address."""
-    try:
-        if head and not given:
-            host, _, port = head.rpartition(":")
-            with socket.create_connection((host.strip("[]"), int(port)), 5) as peer:
-                return peer.getsockname()[0]
-        with socket.create_server((given or socket.gethostname(), 0)) as here:
-            found = here.getsockname()[0]
-    except (OSError, UnicodeError) as error:
-        cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
-        raise MeaError(f"Can't use {given or 'its name'} as this machine's address: {cause}. Give `--ip`.") from None
-    if found == "0.0.0.0" or (not given and found.startswith("127.")):
-        raise MeaError(f"Other nodes can't reach this machine as {found}. Give its address with `--ip`.")
-    return found

@@ -6,32 +6,18 @@ import logging
 import os
 import secrets
 import signal
-import socket
 import sys
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
-from urllib.parse import urlsplit
 
 from ..errors import MeaError
 from . import startup
+from .addresses import REACH_SECONDS, reach
 
 LOCAL = "local"
 
-_REACH_SECONDS = 5
-_GRPC_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
-_GRPC_ANSWER = b"\x04"
-"""The type of a server's first frame, SETTINGS, which is its fourth byte."""
-_DRIVER_SETTINGS = {"RAY_py_gcs_connect_timeout_s": str(_REACH_SECONDS)}
-
-
-class UnreachableError(MeaError):
-    """Nothing that looks like Ray answers at an address."""
-
-    def __init__(self, address: str, reason: str) -> None:
-        remedy = "Check that its head is running, or use `--ray local`."
-        super().__init__(f"Can't reach Ray at {address}: {reason}. {remedy}")
-        self.reason = reason
+_DRIVER_SETTINGS = {"RAY_py_gcs_connect_timeout_s": str(REACH_SECONDS)}
 
 
 class _Connection:
@@ -83,27 +69,6 @@ def _open(address: str) -> contextlib.ExitStack:
         _init(head.ready()[0] if head else address, is_own=bool(head))
         resources.callback(ray.shutdown)
         return resources.pop_all()
-
-
-def reach(address: str) -> str:
-    """The address in numbers. Ray would try one that doesn't answer for minutes."""
-    try:
-        parts = urlsplit(f"//{address}")
-        if not (parts.hostname and parts.port) or parts.path:
-            raise ValueError
-        with socket.create_connection((parts.hostname, parts.port), _REACH_SECONDS) as peer:
-            if os.environ.get("RAY_USE_TLS", "").lower() not in ("1", "true"):
-                peer.sendall(_GRPC_GREETING)
-                if peer.makefile("rb").read(4)[3:] != _GRPC_ANSWER:
-                    raise OSError("what answers there is not Ray's head, whose port is usually 6379")
-            host, port = peer.getpeername()[:2]
-            return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    except ValueError:
-        raise MeaError(
-            f"{address!r} is not a Ray address that mea can use. Give `local`, `auto`, or the head's HOST:PORT."
-        ) from None
-    except OSError as error:
-        raise UnreachableError(address, error.strerror or str(error)) from error
 
 
 def _init(address: str, *, is_own: bool) -> None:
