@@ -100,14 +100,19 @@ class RunFolder:
             yield
 
     def has_driver(self) -> bool:
-        try:
-            with (self.path / "driver").open() as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        except FileNotFoundError:
-            pass
-        return False
+        return is_locked(self.path / "driver")
+
+
+def is_locked(path: Path) -> bool:
+    """Whether some process holds an exclusive lock on it."""
+    try:
+        with path.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
 
 
 def runs(root: Path | None = None) -> list[RunFolder]:

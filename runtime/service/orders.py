@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..home import RunFolder
+from ..home import RunFolder, is_locked
 
 KEY_SECONDS = 7 * 86400
 
@@ -38,6 +38,9 @@ class Order:
     def ticket(self) -> Path:
         """Locked for as long as a process is carrying the order out. That process writes the outcome to it."""
         return self.folder.path / f"ticket-{self.name}"
+
+    def is_under_way(self) -> bool:
+        return is_locked(self.ticket)
 
 
 @dataclass(frozen=True)

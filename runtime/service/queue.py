@@ -82,7 +82,7 @@ class Queue:
                     self._end(order, None)
             self._publish()
         # A driver that is still starting can't be told yet.
-        while any(map(runner.is_under_way, orders)) and not folder.has_driver():
+        while any(map(Order.is_under_way, orders)) and not folder.has_driver():
             time.sleep(_POLL_SECONDS)
         if folder.has_driver() or folder.ledger.exists():
             cancel_run(folder)
@@ -104,7 +104,7 @@ class Queue:
 
     def _collect(self) -> None:
         self._children = [child for child in self._children if child.poll() is None]
-        for order in [order for order in self._launched.values() if not runner.is_under_way(order)]:
+        for order in [order for order in self._launched.values() if not order.is_under_way()]:
             if (outcome := runner.outcome(order)) or order.cancelled:
                 self._end(order, outcome["error"] if outcome else None)
             elif order.launches >= MAX_LAUNCHES:

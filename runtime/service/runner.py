@@ -43,17 +43,6 @@ def launch(order: Order, work: dict, policy: Policy, environ: Mapping[str, str])
         )
 
 
-def is_under_way(order: Order) -> bool:
-    try:
-        with order.ticket.open() as ticket:
-            fcntl.flock(ticket, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        pass
-    return False
-
-
 def outcome(order: Order) -> dict | None:
     """None if its process died before the end."""
     with contextlib.suppress(FileNotFoundError, ValueError):
