@@ -6,7 +6,8 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+
+from typing_extensions import TypedDict
 
 from .events import RunStatus
 from .home import RunFolder
@@ -17,7 +18,7 @@ from .wording import some
 Stamp = tuple[int, ...]
 
 
-class Summary(NamedTuple):
+class Summary(TypedDict):
     run_id: str
     status: RunStatus
     applied: bool
@@ -45,7 +46,8 @@ def summary(folder: RunFolder, live: Callable[[RunFolder], State] | None = None)
             return found
         if _stamp(path) == before:
             _keep(folder.path, before, found)
-    return found._replace(status="interrupted") if found.status == "running" and not folder.has_driver() else found
+    is_interrupted = found["status"] == "running" and not folder.has_driver()
+    return {**found, "status": "interrupted"} if is_interrupted else found.copy()
 
 
 def summary_of(state: State) -> Summary:
@@ -82,12 +84,12 @@ def _stamp(run: str) -> Stamp:
 def _kept(run: str, stamp: Stamp) -> Summary:
     with open(f"{run}/summary.json", "rb") as file:
         kept, fields = json.load(file)
-    if tuple(kept) != stamp:
-        raise ValueError("the ledger has changed")
-    return Summary(**fields)
+    if tuple(kept) != stamp or set(fields) != Summary.__required_keys__:
+        raise ValueError("it is out of date")
+    return fields
 
 
 def _keep(run: Path, stamp: Stamp, found: Summary) -> None:
     # Half a file is not valid JSON, so a reader only folds the ledger again.
     with contextlib.suppress(OSError):
-        (run / "summary.json").write_text(json.dumps([stamp, found._asdict()]))
+        (run / "summary.json").write_text(json.dumps([stamp, found]))

@@ -40,7 +40,7 @@ def _entry(folder: "RunFolder") -> dict[str, Any] | None:
     from ..summaries import summary
 
     try:
-        return summary(folder)._asdict()
+        return dict(summary(folder))
     except MeaError as error:
         output.tell([[("mea: ", "warn"), str(error)]])
         return None

@@ -58,7 +58,7 @@ def _modules(name: str, done: set[str]) -> Iterator[str]:
 
 
 def _answers(folder: RunFolder) -> dict[str, Any]:
-    run = Run(**summary(folder)._asdict(), queued=False, error=None)
+    run = Run(**summary(folder), queued=False, error=None)
     reading = Reading(folder)
     overview = reading.overview(run, [])
     details = [reading.detail(position, run["status"]) for position in range(len(reading.records))]

@@ -71,11 +71,12 @@ class Catalogue:
         try:
             found = _unstarted(order) if order and not folder.ledger.exists() else summary(folder, self._state)
         except MeaError as error:
-            return as_run(_unstarted(Order(folder, placed=folder.path.stat().st_mtime)), error=str(error))
+            found = _unstarted(Order(folder, placed=folder.path.stat().st_mtime))
+            return {**found, "queued": False, "error": str(error)}
         if order and is_open:
-            return as_run(found._replace(status="running", finished=None), queued=not order.launches)
-        is_news = order and order.ended and (found.finished or 0) <= order.ended
-        return as_run(found, error=order.error if order and is_news else None)
+            return {**found, "status": "running", "finished": None, "queued": not order.launches, "error": None}
+        is_news = order and order.ended and (found["finished"] or 0) <= order.ended
+        return {**found, "queued": False, "error": order.error if order and is_news else None}
 
 
 @functools.lru_cache(50_000)
@@ -85,10 +86,15 @@ def _folder(state: Path, run_id: str) -> RunFolder:
 
 
 def _unstarted(order: Order) -> Summary:
-    status = "cancelled" if order.cancelled else "failed"
-    folder = order.folder
-    return Summary(folder.id, status, False, 0, 0, 0, order.placed, order.ended, str(folder.project), order.title)
-
-
-def as_run(found: Summary, *, queued: bool = False, error: str | None = None) -> Run:
-    return Run(**found._asdict(), queued=queued, error=error)
+    return Summary(
+        run_id=order.folder.id,
+        status="cancelled" if order.cancelled else "failed",
+        applied=False,
+        contracts=0,
+        verified=0,
+        failed=0,
+        started=order.placed,
+        finished=order.ended,
+        project=str(order.folder.project),
+        title=order.title,
+    )

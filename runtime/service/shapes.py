@@ -5,25 +5,16 @@ from typing import Any, Literal
 from typing_extensions import TypedDict
 
 from ..events import RunStatus, Status
+from ..summaries import Summary
 
 
 class Problem(TypedDict):
     error: str
 
 
-class Run(TypedDict):
-    run_id: str
-    status: RunStatus
+class Run(Summary):
     queued: bool
     error: str | None
-    applied: bool
-    contracts: int
-    verified: int
-    failed: int
-    started: float
-    finished: float | None
-    project: str
-    title: str
 
 
 class Page(TypedDict):

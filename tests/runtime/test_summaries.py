@@ -9,15 +9,15 @@ def test_a_summary_is_kept_until_the_ledger_changes(project, monkeypatch):
     project.run(contract("a", "echo a > a", ["a"]), contract("b", "false"), apply=False)
     (folder,) = runs()
     first = summaries.summary(folder)
-    assert (first.title, first.verified, first.failed, first.applied) == ("a, b", 1, 1, False)
+    assert first.items() >= {"title": "a, b", "verified": 1, "failed": 1, "applied": False}.items()
     with monkeypatch.context() as patched:
         patched.delattr(summaries, "read_state")
         assert summaries.summary(folder) == first
 
     apply(project=project)
-    assert summaries.summary(folder).applied
+    assert summaries.summary(folder)["applied"]
     (folder.path / "summary.json").write_text("[[")
-    assert summaries.summary(folder).applied
+    assert summaries.summary(folder)["applied"]
     folder.ledger.write_bytes(b"not a ledger" * 100)
     with pytest.raises(MeaError, match="damaged"):
         summaries.summary(folder)
