@@ -9,7 +9,6 @@ import os
 import shlex
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -37,14 +36,6 @@ CONTRACTS = [
     contract("stray", "touch elsewhere", ["here"]),
     contract("false", "touch claim", ["claim"], "false"),
 ]
-
-
-def until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.05)
-    return found
 
 
 def sh(script):

@@ -104,14 +104,6 @@ def started(*options, wrapper=(), folder=None):
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def eventually(condition, patience=60):
-    deadline = time.monotonic() + patience
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-    return result
-
-
 @pytest.fixture(scope="session")
 def session_engine():
     """MEA_TEST_DOCKER names an engine that was started for the tests, to save starting one."""

@@ -11,9 +11,10 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import isolated
-from clusters import ADDRESS, Cluster, until
+from clusters import ADDRESS, Cluster
 from mea.sandbox.files import remove
 from projects import Signal, contract
+from waiting import until
 
 
 def started(folder, workers=2, cpus=1):

@@ -19,7 +19,8 @@ from mea.runtime import home
 from mea.runtime.ledger import read_lines
 from mea.sandbox.files import remove
 from projects import Folder, contract
-from serving import Service, chromium, events, until
+from serving import Service, chromium, events
+from waiting import until
 
 _SCROLL = """async (list) => {
   const frames = [];

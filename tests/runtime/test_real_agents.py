@@ -13,11 +13,11 @@ import pytest
 
 import isolated
 from commandline import MEA, PATIENCE, document, mea
-from engine import eventually
 from mea.sandbox.conformance import processes_with
 from projects import Folder
 from scripted import ENVIRON, KEY, KEY_ENV, Model, Run
 from tasks import DONE, Team, execute, obedient, order, requirement
+from waiting import until
 
 
 def flags(model, agent):
@@ -112,10 +112,10 @@ def test_a_long_task_on_a_real_library_through_claude_code(tmp_path, source, mon
 
         with subprocess.Popen([*MEA, "answer", "NEWS"], cwd=project, stdin=subprocess.DEVNULL) as driver:
             try:
-                eventually(lambda: processes_with(mark) or driver.poll() is not None, PATIENCE)
+                until(lambda: processes_with(mark) or driver.poll() is not None, PATIENCE)
             finally:
                 driver.kill()
-        eventually(lambda: not processes_with(mark))
+        until(lambda: not processes_with(mark))
         was_killed.set()
         assert driver.returncode == -9 and project.git("status", "--porcelain") == ""
         assert json.loads(mea(project, "report", "--json").out)["status"] == "interrupted"

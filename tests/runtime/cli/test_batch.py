@@ -4,13 +4,13 @@ import subprocess
 
 import pytest
 
-from clusters import until
 from commandline import MEA, document, mea
 from mea.runtime import MeaError
 from mea.runtime.batch.jobs import BadJob, read_jobs
 from mea.runtime.batch.results import JobResult
 from mea.runtime.batch.running import Budget
 from projects import Folder, Signal, contract
+from waiting import until
 
 APPEND = {"contract": [contract("append", "echo once >> log", ["log"], "test -s log")]}
 

@@ -17,9 +17,10 @@ import psutil
 import pytest
 
 import isolated
-from clusters import CONTRACTS, FILES, until
+from clusters import CONTRACTS, FILES
 from mea.runtime import MeaError, run_async
 from projects import Folder, Signal, contract, on_disk, statuses
+from waiting import until
 
 # Otherwise Ray looks for a route to a public address, to learn this machine's own.
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}

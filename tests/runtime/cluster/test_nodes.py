@@ -13,11 +13,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 import isolated
-from clusters import ADDRESS, CONTRACTS, FILES, HEAD, MEA, Cluster, until
+from clusters import ADDRESS, CONTRACTS, FILES, HEAD, MEA, Cluster
 from mea.runtime import MeaError, livelogs
 from mea.runtime.home import runs
 from mea.runtime.ledger import read_state
 from projects import Signal, contract, on_disk
+from waiting import until
 
 BUILT = contract("built", "cat built/tool > made", ["made"], "cmp made built/tool")
 SETUP = {"run": "mkdir -p built && cat old.in > built/tool", "inputs": ["old.in"], "outputs": ["built"]}

@@ -9,7 +9,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from commandline import document, mea, plan_file
 from projects import Folder, Signal, contract
-from serving import Service, events, until
+from serving import Service, events
+from waiting import until
 
 WRITE = contract("write", "echo hello; echo new > a", ["a"], "grep new a")
 

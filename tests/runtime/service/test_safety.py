@@ -12,7 +12,8 @@ from commandline import document, mea, plan_file
 from mea.runtime.service import dashboard_for
 from mea.runtime.service.access import MAX_BODY, Access
 from projects import Folder, Signal, contract
-from serving import TOKEN, Service, until
+from serving import TOKEN, Service
+from waiting import until
 
 WRITE = contract("write", "echo new > a", ["a"])
 BODY = json.dumps({"plan": {"contract": [WRITE]}})

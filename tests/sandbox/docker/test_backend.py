@@ -14,11 +14,12 @@ import pytest
 from docker.context import ContextAPI
 
 from commandline import document, plan_file
-from engine import IMAGE, busybox, eventually
+from engine import IMAGE, busybox
 from mea.sandbox.backends import reclaim
 from mea.sandbox.protocol import Launch, Limits, Outcome, SandboxError
 from mea.sandbox.rig import bind_socket
 from projects import contract
+from waiting import until
 
 DRIVER = """
 import pathlib, sys
@@ -175,7 +176,7 @@ def driver(state, script):
     (state / "tree").mkdir(parents=True, exist_ok=True)
     with subprocess.Popen([sys.executable, "-c", DRIVER, state, IMAGE, script]) as process:
         try:
-            eventually((state / "tree/beat").exists)
+            until((state / "tree/beat").exists)
             yield process
         finally:
             process.kill()
@@ -184,7 +185,7 @@ def driver(state, script):
 def test_a_killed_driver_takes_its_container_along_even_if_the_command_resists(engine, tmp_path):
     with driver(tmp_path, f"kill -STOP -1; {FOREVER}"):
         assert engine.containers(tmp_path)
-    eventually(lambda: not engine.containers(tmp_path) and os.listdir(tmp_path / "docker") == ["lock"])
+    until(lambda: not engine.containers(tmp_path) and os.listdir(tmp_path / "docker") == ["lock"])
 
 
 def test_leftovers_are_reclaimed_and_nobody_elses(engine, rig):
@@ -196,7 +197,7 @@ def test_leftovers_are_reclaimed_and_nobody_elses(engine, rig):
             for heir in psutil.Process(process.pid).children():
                 heir.kill()
         # With no process of mea's left, the container still stops.
-        eventually(lambda: sorted(found["State"] for found in engine.containers(rig.state)) == ["exited", "running"])
+        until(lambda: sorted(found["State"] for found in engine.containers(rig.state)) == ["exited", "running"])
         assert reclaim(rig.state) == 1
         assert [found["State"] for found in engine.containers(rig.state)] == ["running"]
         (rig.tree / "go").touch()

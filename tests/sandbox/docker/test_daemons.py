@@ -13,13 +13,14 @@ import pytest
 import engine as engines
 import users
 from commandline import document, plan_file
-from engine import IMAGE, eventually
+from engine import IMAGE
 from mea.sandbox.backends import open_sandbox
 from mea.sandbox.conformance import PROBES, examine
 from mea.sandbox.files import remove
 from mea.sandbox.protocol import Bind, Limits, SandboxError
 from mea.sandbox.rig import Rig
 from projects import contract
+from waiting import until
 
 AS_USER = """
 import json, os, pathlib, sys
@@ -103,7 +104,7 @@ def seen(blind):
 def test_a_stalled_daemon_gives_a_fault_and_no_second_container(blind, opener, request, monkeypatch):
     monkeypatch.setenv("MEA_DOCKER_TIMEOUT", "3")
     rig = request.getfixturevalue(opener)()
-    eventually(lambda: not blind.containers(rig.state))
+    until(lambda: not blind.containers(rig.state))
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(rig.launch, "echo up; sleep 100", on_output=lambda _: os.kill(blind.pid, signal.SIGSTOP))
         try:
@@ -116,7 +117,7 @@ def test_a_stalled_daemon_gives_a_fault_and_no_second_container(blind, opener, r
     created = blind.api.events(since=1, until=int(time.time()) + 1, filters={"event": "start"}, decode=True)
     assert sum(event["Actor"]["Attributes"].get("mea.state") == str(rig.state) for event in created) == 2
     rig.sandbox.close()
-    eventually(lambda: not blind.containers(rig.state) and not blind.volumes(rig.state))
+    until(lambda: not blind.containers(rig.state) and not blind.volumes(rig.state))
     assert os.listdir(rig.tree) == []
 
 

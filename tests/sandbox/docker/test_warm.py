@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from engine import eventually
 from mea.runtime import checks
 from mea.sandbox.docker.warm import changeable
 from mea.sandbox.protocol import Limits, Outcome, SandboxError
+from waiting import until
 
 WHERE = "echo $$"
 
@@ -31,7 +31,7 @@ def test_a_clean_container_is_used_again_and_a_touched_one_is_not(engine, rig):
     age(rig)
     assert rig.run("sleep 9", timeout=0.05).ending == "timeout"
     assert is_new(rig.run(WHERE))
-    eventually(lambda: len(engine.containers(rig.state)) == 1)
+    until(lambda: len(engine.containers(rig.state)) == 1)
 
 
 def test_an_auditor_never_gets_an_executors_container(rig):
@@ -73,7 +73,7 @@ def test_a_flood_is_ended(rig):
 
 def test_a_container_that_is_killed_is_replaced_when_idle_and_a_fault_when_busy(engine, rig):
     def kill():
-        (found,) = eventually(lambda: len(found := engine.containers(rig.state)) == 1 and found)
+        (found,) = until(lambda: len(found := engine.containers(rig.state)) == 1 and found)
         os.kill(engine.api.inspect_container(found)["State"]["Pid"], signal.SIGKILL)
         engine.api.wait(found)
 
