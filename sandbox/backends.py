@@ -15,6 +15,7 @@ from .toolchain import inside
 
 if TYPE_CHECKING:
     from .bwrap import Bubblewrap
+    from .docker.backend import Docker
 
 CHOICES = ("auto", "bwrap", "docker", "docker:RUNTIME")
 _PROBE_TIMEOUT = 60
@@ -31,7 +32,8 @@ def open_sandbox(
     state.mkdir(mode=0o700, parents=True, exist_ok=True)
     some_images = "image" in needs
     if kind == "docker":
-        return _open_docker(state, project, image, runtime or None, prove=bool(image) or not some_images)
+        docker = _open_docker(state, project, image, runtime or None)
+        return _proven(docker) if image or not some_images else docker
     if kind == "bwrap":
         if image or some_images:
             raise SandboxError("An `image` needs Docker, and bubblewrap was chosen. Use `--sandbox auto` or `docker`.")
@@ -42,7 +44,7 @@ def open_sandbox(
         return _open_bwrap(state, project)
     except SandboxError as first:
         try:
-            sandbox = _open_docker(state, project, None, None, prove=True)
+            sandbox = _proven(_open_docker(state, project, None, None))
         except SandboxError as second:
             raise SandboxError(
                 f"{first}\n\nDocker would serve instead, but it does not work either.\n{second}"
@@ -71,11 +73,11 @@ def reclaim(state: Path) -> int:
 
 def _open_for_images(state: Path, project: str, image: str | None) -> Sandbox:
     try:
-        docker = _open_docker(state, project, image, None, prove=bool(image))
+        docker = _open_docker(state, project, image, None)
     except SandboxError as error:
         raise SandboxError(f"An `image` needs Docker.\n{error}") from error
     if image:
-        return docker
+        return _proven(docker)
     from .mixed import Mixed
 
     try:
@@ -84,13 +86,15 @@ def _open_for_images(state: Path, project: str, image: str | None) -> Sandbox:
         return docker  # It can show the host's toolchain too.
 
 
-def _open_docker(state: Path, project: str, image: str | None, runtime: str | None, *, prove: bool) -> Sandbox:
+def _open_docker(state: Path, project: str, image: str | None, runtime: str | None) -> "Docker":
     from .docker.backend import Docker
 
-    sandbox = Docker(state, project, image=image, runtime=runtime)
+    return Docker(state, project, image=image, runtime=runtime)
+
+
+def _proven(sandbox: "Docker") -> Sandbox:
     try:
-        if prove:
-            sandbox.prove()
+        sandbox.prove()
     except BaseException:
         sandbox.close()
         raise
