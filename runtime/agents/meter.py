@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ...adapters.protocol import RETRIES, Prices
 from ...adapters.wires import MODEL_PATHS, Response, may_pass, retry_after
@@ -34,6 +34,13 @@ class Usage:
         return self.input_tokens + self.output_tokens
 
 
+@dataclass(slots=True)
+class Tally:
+    """A session's usage so far, for a caller in the same process that may not wait for its end."""
+
+    usage: Usage = field(default_factory=Usage)
+
+
 @dataclass(frozen=True, slots=True)
 class ProviderError:
     status: int
@@ -58,9 +65,14 @@ class Meter:
     """`tap` runs on the gateway's thread; read the rest once the passage is closed. `halt` ends the session."""
 
     def __init__(
-        self, prices: Prices | None, max_tokens: int | None, max_cost: float | None, halt: Callable[[], None]
+        self,
+        tally: Tally,
+        prices: Prices | None,
+        max_tokens: int | None,
+        max_cost: float | None,
+        halt: Callable[[], None],
     ) -> None:
-        self.usage = Usage(cost=0.0 if prices else None)
+        self.tally, tally.usage = tally, Usage(cost=0.0 if prices else None)
         self.last: Response | None = None
         self.error: ProviderError | None = None
         """Of the last call, or of the one that the session was ended for."""
@@ -94,7 +106,7 @@ class Meter:
             self._halt()
 
     def _count(self, response: Response, status: int) -> None:
-        old = self.usage
+        old = self.tally.usage
         new = Usage(
             old.input_tokens + response.input + response.cached + response.cache_write,
             old.output_tokens + response.output,
@@ -103,10 +115,10 @@ class Meter:
             calls=old.calls + (status < 300),
             rate_limits=old.rate_limits + (status == 429),
         )
-        self.usage = replace(new, cost=cost_of(new, self._prices) if self._prices else None)
+        self.tally.usage = new = replace(new, cost=cost_of(new, self._prices) if self._prices else None)
         if self._max_tokens is not None and new.tokens > self._max_tokens:
             self.overspent = f"it passed its limit of {self._max_tokens:,} tokens"
-        elif self._max_cost is not None and (self.usage.cost or 0) > self._max_cost:
+        elif self._max_cost is not None and (new.cost or 0) > self._max_cost:
             self.overspent = f"it passed its limit of ${self._max_cost:g}"
         if self.overspent:
             self._halt()

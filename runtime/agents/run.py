@@ -16,7 +16,7 @@ from .access import adapter_for, not_installed
 from .channel import Running
 from .ending import Account, ending_of, provider_error
 from .launch import launch_of
-from .meter import Meter, ProviderError, Usage
+from .meter import Meter, ProviderError, Tally, Usage
 from .text import Trajectory, clean, json_in, shortened
 
 _HANDLE = "mea-model"
@@ -43,6 +43,7 @@ class AgentRequest:
     max_tokens: int | None = None
     max_cost: float | None = None
     """Both limits are checked after each model call, so a session can pass them by the calls that are under way."""
+    tally: Tally = field(default_factory=Tally)
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +89,7 @@ def run_agent(
             on_event(kept)
 
     with contextlib.closing(Stop()) as halt:
-        meter = Meter(request.settings.prices, request.max_tokens, request.max_cost, halt.set)
+        meter = Meter(request.tally, request.settings.prices, request.max_tokens, request.max_cost, halt.set)
         with gateway.open(request.hosts, _handles(request, meter)) as passage:
             task, launch = _inside(request, launch, passage)
             prepared = launch_of(launch, task, adapter.invocation(task))
@@ -111,7 +112,7 @@ def run_agent(
         reply,
         None if request.schema is None else json_in(reply),
         provider_error(account, outcome, meter) if end.ending == "provider_error" else None,
-        meter.usage if request.settings.prices else replace(meter.usage, cost=own_cost),
+        request.tally.usage if request.settings.prices else replace(request.tally.usage, cost=own_cost),
         time.monotonic() - began,
         tuple(passage.refused),
         bytes(trajectory),

@@ -4,14 +4,14 @@ import asyncio
 import contextlib
 import math
 import random
+import time
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
 from ...adapters.protocol import Role, Settings
 from ..agents.access import resolve
+from ..agents.meter import Usage
 from ..agents.run import AgentRequest
 from ..errors import MeaError
 from ..events import Execution, Spending, Spent
@@ -54,8 +54,7 @@ class Calls:
                     role, settings, prompt, access, schema, max_tokens=tokens, max_cost=allowance.cost
                 )
                 timeout = min(job.timeout, allowance.seconds or math.inf)
-                result, execution = await self._context.submit(replace(job, agent=request, timeout=timeout), locks)
-                self._account(role, result, execution)
+                result, execution = await self._session(request, replace(job, timeout=timeout), locks)
             if not (error := result.agent and result.agent.error):
                 return result, execution
             if not error.retryable or tried == TRIES:
@@ -86,11 +85,22 @@ class Calls:
             async with self._freed:
                 self._freed.notify_all()
 
-    def _account(self, role: Role, result: Result, execution: Execution) -> None:
-        """A rate limit halves the sessions at once, and each session without one allows one more."""
+    async def _session(self, request: AgentRequest, job: Job, locks: tuple[str, ...]) -> tuple[Result, Execution]:
+        began = time.time()
+        try:
+            result, execution = await self._context.submit(replace(job, agent=request), locks)
+        except asyncio.CancelledError:
+            # An amendment or a cancellation refuses the result, but the provider has been paid.
+            if request.tally.usage.calls:
+                self._account(request.role, request.tally.usage, began, time.time() - began)
+            raise
         if session := result.agent:
-            usage = session.usage
-            self._width = max(1, len(self._promised) // 2) if usage.rate_limits else self._width + 1
-            counts = {name: getattr(usage, name) for name in ("input_tokens", "output_tokens", "cost", "rate_limits")}
-            spending = msgspec.convert({"calls": 1, "seconds": session.seconds, **counts}, Spending)
-            self._context.record(Spent(tree=self._context.state.head, by=role, spending=spending, at=execution.started))
+            self._account(request.role, session.usage, execution.started, session.seconds)
+        return result, execution
+
+    def _account(self, role: Role, usage: Usage, began: float, seconds: float) -> None:
+        """A rate limit halves the sessions at once, and each session without one allows one more."""
+        self._width = max(1, len(self._promised) // 2) if usage.rate_limits else self._width + 1
+        counts = {name: getattr(usage, name) for name in ("input_tokens", "output_tokens", "cost", "rate_limits")}
+        spending = Spending(calls=1, seconds=seconds, **counts)
+        self._context.record(Spent(tree=self._context.state.head, by=role, spending=spending, at=began))

@@ -13,7 +13,7 @@ from mea.runtime.home import find_run
 from mea.runtime.ledger import read_state
 from mea.sandbox.conformance import processes_with
 from projects import Signal, contract, statuses
-from scripted import KEY, KEY_ENV, Model, Run, Say, Stall
+from scripted import INPUT, KEY, KEY_ENV, Model, Run, Say, Stall
 from tasks import DONE, Team, agents, audit, execute, obedient, order, requirement, thorough
 
 A, B = requirement("a", "$ test -s a"), requirement("b", "$ test -s b")
@@ -265,6 +265,8 @@ def test_an_amendment_during_the_run_ends_the_work_under_way(project, serve):
         {"slow": "cancelled", "make-b": "verified"},
         ["b"],
     )
+    used = report.cost["executor"]  # One model call for the work that was ended, and two for the other.
+    assert (used.calls, used.input_tokens) == (2, 3 * INPUT)
 
 
 def test_the_command_line_takes_a_config_a_task_file_and_flags_for_each_role(project, serve, tmp_path):
