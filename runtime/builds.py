@@ -13,13 +13,17 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..adapters.values import at, items, record
 from ..sandbox import checkout
 from ..sandbox.files import remove
 from ..sandbox.protocol import Limits, SandboxError, Stop
 from ..sandbox.store import EMPTY
-from ..sandbox.trees import Trees
-from ..scheduler.paths import PathSet
+from ..sandbox.trees import FOLDER, Trees
+from ..scheduler.paths import PathSet, normalize
+from .ignore import DEPENDENCIES
 from .selection import select
+
+_MANIFEST = "package.json"
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +47,7 @@ class Builds:
     def use(self, tree: str, environment: str, build: Callable[[str], None]) -> Iterator[dict[str, str]]:
         """Each output's folder for the inputs in `tree`. `build` runs the recipe in a folder, or raises."""
         recipe = self._recipe
-        inputs = select(self._trees, tree, recipe.inputs)
+        inputs = select(self._trees, tree, self._inputs(tree))
         definition = (recipe.argv, inputs, recipe.outputs, sorted(recipe.env.items()), recipe.network, environment)
         entry = self._folder / hashlib.sha256(ascii(definition).encode()).hexdigest()[:32]
         with _in_use(entry):
@@ -51,7 +55,32 @@ class Builds:
                 with self._alone(entry):
                     if not (entry / "done").exists():
                         self._build(entry, inputs, build)
-            yield {output: f"{entry}/files/{output}" for output in recipe.outputs}
+            yield {**dict(self._nested(tree, inputs, entry)), **{to: f"{entry}/files/{to}" for to in recipe.outputs}}
+
+    def _inputs(self, tree: str) -> PathSet:
+        """Given a workspace's root alone, npm leaves its packages out and reports success."""
+        inputs, members = self._recipe.inputs, []
+        root = inputs.covers(_MANIFEST) and self._trees.child(tree, _MANIFEST)
+        listed = record(self._trees.store.small(root.id)).get("workspaces") if root and not root.is_folder else None
+        for pattern in items(at(listed, "packages") or listed):
+            with contextlib.suppress(ValueError):
+                members.append(normalize(f"{pattern}/{_MANIFEST}"))
+        return PathSet((*inputs.patterns, *members)) if members else inputs
+
+    def _nested(self, tree: str, inputs: str, entry: Path) -> Iterator[tuple[str, str]]:
+        """A package of a workspace may get a dependency folder of its own, which outranks the root's.
+
+        Where it got none, an empty one covers the host's, which may be out of date.
+        """
+        names = [name for name in self._recipe.outputs if name in DEPENDENCIES]
+        folders = [path for path, one in self._trees.walk(inputs) if one.is_folder] if names else []
+        for path in (f"{folder}/{name}" for folder in folders for name in names):
+            built, held = entry.resolve() / "files" / path, self._trees.entry(tree, path)
+            if held in (None, FOLDER) and built.is_dir() and built == built.resolve():
+                yield path, str(built)
+            elif held == FOLDER:
+                (empty := entry / "empty").mkdir(checkout.FOLDER_MODE, exist_ok=True)
+                yield path, str(empty)
 
     def _build(self, entry: Path, inputs: str, build: Callable[[str], None]) -> None:
         files, now = entry / "files", int(time.time())

@@ -1,7 +1,9 @@
-"""A folder that npm, pip and git can fetch one tiny package from, once it is served."""
+"""A folder that npm, pip and git can fetch packages from, once it is served."""
 
+import base64
 import io
 import json
+import subprocess
 import tarfile
 import zipfile
 
@@ -26,3 +28,20 @@ def publish(folder, url):
         archive.writestr("tiny-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
         archive.writestr("tiny-1.0.dist-info/RECORD", "")
     Folder(registry / "repository").commit({"answer": "42"}).git("update-server-info")
+
+
+def mirror(folder, url, *names):
+    """Downloads real npm packages with all that they need. Once `folder` is served, `{url}/npm` is their registry."""
+    registry, listings = Folder(folder), {}
+    fetched = Folder(registry / "fetched").write({"package.json": "{}"})
+    quietly = ["--cache", fetched / "cache", "--ignore-scripts", "--no-audit", "--no-fund", "--loglevel", "error"]
+    subprocess.run(["npm", "install", *quietly, *names], cwd=fetched, check=True, stdout=subprocess.DEVNULL)
+    for path, entry in json.loads(fetched.read("package-lock.json"))["packages"].items():
+        if path and (fetched / path).exists():  # Those for other platforms are only listed.
+            digest = base64.b64decode(entry["integrity"].removeprefix("sha512-")).hex()
+            archive = f"fetched/cache/_cacache/content-v2/sha512/{digest[:2]}/{digest[2:4]}/{digest[4:]}"
+            package = json.loads(fetched.read(f"{path}/package.json"))
+            package["dist"] = {"tarball": f"{url}/{archive}", "integrity": entry["integrity"]}
+            listing = {"name": package["name"], "dist-tags": {"latest": package["version"]}, "versions": {}}
+            listings.setdefault(package["name"], listing)["versions"][package["version"]] = package
+    registry.write({f"npm/{name}": json.dumps(listing) for name, listing in listings.items()})

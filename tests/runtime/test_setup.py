@@ -48,6 +48,34 @@ def test_a_contract_adds_a_dependency_and_the_next_run_reuses_the_build(project,
     assert (len(builds(mea_home)), registry.seen) == (2, [])
 
 
+def workspace(project, registry):
+    """Only the root's files are named, and the user's own install in the package is out of date."""
+    root = {"name": "app", "workspaces": ["./packages/*", "!nothing", "../outside"]}
+    project.write({"package.json": json.dumps(root), "packages/a/package.json": '{"name": "a", "version": "1.0.0"}'})
+    project.write(
+        {".npmrc": f"registry={registry.url}/npm\naudit=false\nupdate-notifier=false\ninstall-strategy=nested"}
+    )
+    inputs = ["package.json", ".npmrc"]
+    return {"setup": {"run": "npm install", "inputs": inputs, "outputs": "node_modules", "network": registry.host}}
+
+
+def test_a_workspaces_packages_are_linked_and_the_users_own_install_in_one_is_hidden(project, registry):
+    plan = workspace(project, registry)
+    project.write({"packages/a/node_modules/tiny/index.js": "module.exports = 0"})
+    check = "test -f node_modules/a/made && test ! -e packages/a/node_modules/tiny"
+    report = project.run(contract("a", "touch node_modules/a/made", "packages/a", check), plan=plan)
+    assert report.status == "completed" and report.contracts[0].changed == ["packages/a/made"]
+
+
+def test_a_link_in_place_of_a_packages_dependencies_shows_nothing(project, tmp_path):
+    (tmp_path / "private").mkdir()
+    (tmp_path / "private/file").touch()
+    project.write({"a/list": "", "a/node_modules/own": ""})
+    setup = {"run": f"ln -s {tmp_path}/private a/node_modules", "inputs": "a/list", "outputs": "node_modules"}
+    report = project.run(contract("a", "ls -A a/node_modules > seen", "seen"), plan={"setup": setup})
+    assert (report.status, project.read("seen")) == ("completed", "")
+
+
 def test_outputs_replace_the_hosts_folder_and_are_thrown_away(project, mea_home, snapshots):
     project.write({"list": "one\n", "other": "", "deps/lib/host": "mine"})
     same = "grep -qx one deps/lib/list && test ! -e deps/lib/host"
