@@ -55,7 +55,8 @@ class Passage:
         self.forwards = self.allowlist.loopback()
         """Clients pass by the proxy for loopback, so a listed port of the host's appears inside under its number."""
         free = (port for port in itertools.count(FIRST_PORT) if port not in self.forwards)
-        self.proxy = next(free) if hosts else None
+        self.proxy = next(free) if hosts or handles else None
+        """Even with no host to reach, since a client gives up on a refusal but waits minutes on a missing network."""
         self.handles = dict(zip(free, handles, strict=False))
         self.ports: dict[int, str] = {}
         """For `Launch.ports`."""

@@ -19,6 +19,7 @@ from mea.runtime.errors import MeaError
 from mea.sandbox.gateway import Handle
 from mea.sandbox.protocol import Stop
 from scripted import ENVIRON, KEY, BreakOff, Model, Run, Say, Status, steps
+from webserver import serving
 
 ONE_OF_EACH = ["claude_code", "codex", "builtin"]
 
@@ -64,6 +65,13 @@ r.urlopen('http://127.0.0.2:9/')" """
         handle = Handle("OTHER", "another-made-up-key", model.url)
         result = bench.run(command(script), hosts=(f"127.0.0.1:{model.server_port}",), handles=(handle,))
     assert model.keys == {"another-made-up-key"} and result.refused_hosts == ("127.0.0.2:9",)
+
+
+def test_an_agent_without_hosts_is_refused_at_once_and_told_why(bench):
+    with serving() as server, Model(steps(Run(f"curl -s --noproxy '' {server.url}"), Say("ok"))) as model:
+        result = bench.run(model.settings("builtin"))
+    assert "it is not in `network`" in model.talks[-1].results[0]
+    assert (result.refused_hosts, server.seen) == ((server.host,), [])
 
 
 def test_many_sessions_at_once_leave_nothing_open(bench):

@@ -40,7 +40,7 @@ def ask(passage, method, target, body=None, headers=()):
     connection = http.client.HTTPConnection("inside")
     connection.sock = socket.socket(socket.AF_UNIX)
     connection.sock.settimeout(30)
-    folder, _, name = next(iter(passage.ports.values())).rpartition("/")
+    folder, _, name = passage.ports[next(iter(passage.handles), passage.proxy)].rpartition("/")
     with contextlib.chdir(folder):
         connection.sock.connect(name)
     connection.request(method, target, body, dict(headers))
