@@ -18,7 +18,8 @@ _TEMPLATE = """\
 # Settings for `mea run --task`. This is a plan without contracts, and flags override it.
 
 # Commands that must pass on every tree that lands, and paths that no contract may change.
-# guards = ["python -m pytest -q"]
+# A guard sees the project read-only, unless it has `scratch`.
+# guards = ["python -m pytest -q", { run = "npm run build", scratch = true }]
 # protect = ["tests/**"]
 
 [agents]
@@ -44,14 +45,14 @@ agent = "%s"  # claude_code, codex, opencode, openclaw, hermes, acp, command or 
 
 # What the Manager's contracts get. It can grant nothing more.
 # [defaults]
-# writes = ["src/**", "docs/**"]  # the most that they may write
-# network = ["packages.example.com"]
-# review = "second"               # or "person"
+# writes = ["src/**", "docs/**"]      # the most that they may write
+# network = ["packages.example.com"]  # without it, they can add no dependency
+# review = "second"                   # or "person"
 
 # Dependencies, built in a sandbox, and again for a branch that changes an input.
 # [setup]
 # run = "npm ci"
-# inputs = ["package.json", "package-lock.json"]
+# inputs = ["package.json", "package-lock.json", ".npmrc"]
 # outputs = ["node_modules"]
 # network = ["packages.example.com"]
 """

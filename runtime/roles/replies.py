@@ -55,6 +55,7 @@ class Order(_Reply):
     shared: list[str] = []
     needs: list[str] = []
     checks: Annotated[list[str], Field(description="Shell commands that must pass, now and at the end.")] = []
+    scratch: Annotated[bool, Field(description="Its checks build, so they need a writable, throwaway copy.")] = False
     criteria: Annotated[list[str], Field(description="Statements for an Auditor to judge.")] = []
     serves: Annotated[list[str], Field(description="The requirements that it is evidence for.")] = []
     cites: Annotated[list[str], Field(description="Facts and contracts whose evidence its Executor is given.")] = []

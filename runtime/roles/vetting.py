@@ -122,7 +122,7 @@ def _contract(order: Order, plan: Plan, requirements: Mapping[str, Requirement])
     """Hosts, secrets, mounts and limits come from the user's defaults alone: an order has no word for them."""
     assert plan.task
     defaults = plan.task.defaults.model_dump(exclude_unset=True) if plan.task.defaults else {}
-    own = order.model_dump(exclude={"serves", "cites", "repairs"})
+    own = order.model_dump(exclude={"serves", "cites", "repairs", "scratch"})
     writes = bool(order.writes or order.shared)
     constraints = [one.text for one in requirements.values() if one.throughout and one.hard] if writes else []
     _require(
@@ -130,10 +130,13 @@ def _contract(order: Order, plan: Plan, requirements: Mapping[str, Requirement])
         f"contract {order.id} needs `checks` or `criteria`",
     )
     own["criteria"] = [*order.criteria, *([FINDINGS] if order.goal and not writes else []), *constraints]
+    # The Manager can't see how the project builds, but the user's own checks tell.
+    users_checks = (*plan.guards, *(plan.task.defaults.checks if plan.task.defaults else ()))
+    scratch = order.scratch or any(check.scratch for check in users_checks)
+    once = not (writes or order.serves)  # It only looks, perhaps at the very fault that is to be mended.
+    own["checks"] = [{"run": check, "scratch": scratch, "once": once} for check in order.checks]
     for key in ("checks", "criteria") if writes else ():
         own[key] = [*own[key], *defaults.get(key, ())]
-    if not (writes or order.serves):  # It only looks, perhaps at the very fault that is to be mended.
-        own["checks"] = [{"run": check, "once": True} for check in order.checks]
     own["review"] = defaults.get("review") or order.review
     try:
         contract = Contract.model_validate(defaults | own)
@@ -194,7 +197,7 @@ def _check_ids(decision: Decision, state: State, outdated: list[str]) -> None:
 def _refuse_repeats(contracts: list[Contract], state: State) -> None:
     def essence(spec: Mapping) -> object:
         words = " ".join((spec.get("goal") or spec.get("run") or "").lower().split())
-        checks = sorted(check["run"] for check in spec.get("checks", ()))
+        checks = sorted((check["run"], check.get("scratch", False)) for check in spec.get("checks", ()))
         return words, *(tuple(sorted(spec.get(key, ()))) for key in ("writes", "shared", "criteria")), tuple(checks)
 
     def is_current(record: Record) -> bool:

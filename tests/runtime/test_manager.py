@@ -228,6 +228,14 @@ def test_an_answer_is_user_asserted_and_edits_made_meanwhile_are_audited(project
     assert [(fact.source, fact.text) for fact in report.facts] == [("user-asserted", "Which one? Answer: The second.")]
 
 
+@pytest.mark.parametrize("guards", [[], [{"run": "touch built", "scratch": True}]])
+def test_the_managers_checks_may_build_if_it_asks_or_the_users_own_do(project, run, guards):
+    builds = MAKE_A | {"checks": ["cp a built"]}
+    team = Team([execute(builds | {"scratch": not guards}, requirements=[A]), DONE])
+    assert (run(team, guards=guards).status, os.listdir(project)) == ("completed", ["a"])
+    assert "install nothing" in team.briefs["manager"][0]["executors_may_reach"]
+
+
 def test_an_amendment_after_the_run_makes_the_affected_work_stale(project, run):
     two = order("two", "echo 2 > a", "a", "grep -q 2 a", "a")
     first = execute(MAKE_A | {"checks": ["grep -q 1 a"]}, MAKE_B, requirements=[A, B])
