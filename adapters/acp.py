@@ -5,13 +5,13 @@ from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 from . import providers, shell
-from .protocol import TEXT_LIMIT, Access, Channel, End, Event, Invocation, Settings, Task
+from .protocol import TEXT_LIMIT, TOO_LONG, Access, Channel, End, Event, Invocation, Settings, Task
 from .values import at, items, number, text_of
 
 PROGRAM = None
 INSTALL = ""
 
-_MOST_CALLS = 100
+_MOST_PENDING = 100
 
 
 class _Failed(Exception):
@@ -64,7 +64,7 @@ class _Client:
         self._answer = "allow" if may_use_tools else "reject"
         self._chunks: list[str] = []
         self._size = 0
-        self._announced: dict[str, dict[str, Any]] = {}
+        self._pending: dict[str, dict[str, str]] = {}
         self._thinking = False
         self.reply = ""
         self.cost: float | None = None
@@ -104,21 +104,21 @@ class _Client:
                 self._chunks.append(text := text_of(at(update, "content", "text")))
                 self._size += len(text) + 1
                 if self._size > TEXT_LIMIT:
-                    raise _Failed(f"its reply is longer than {TEXT_LIMIT:,} bytes")
+                    raise _Failed(TOO_LONG)
             case "tool_call":
                 yield from self.flush()
                 self.reply, self._size = "", 0
-                if len(self._announced) < _MOST_CALLS:
-                    self._announced[call] = {}
+                self._pending[call] = {}
             case "usage_update" if at(update, "cost", "currency") == "USD":
                 self.cost = number(at(update, "cost", "amount")) or None
         status = at(update, "status")
-        if call in self._announced and isinstance(update, dict):  # A pending call's input may still be coming.
-            known = self._announced[call] = self._announced[call] | {n: v for n, v in update.items() if v}
-            if status != "pending":
-                del self._announced[call]
-                tool = text_of(known.get("kind")) or "tool"
-                yield Event("tool_call", text_of(known.get("rawInput") or known.get("title")), tool, call)
+        if (known := self._pending.pop(call, None)) is not None:
+            known |= {name: text_of(value) for name in ("kind", "title", "rawInput") if (value := at(update, name))}
+            is_small = sum(map(len, (call, *known.values()))) < TEXT_LIMIT / _MOST_PENDING
+            if status == "pending" and is_small and len(self._pending) < _MOST_PENDING:  # Its input may yet come.
+                self._pending[call] = known
+            else:
+                yield Event("tool_call", known.get("rawInput", known.get("title", "")), known.get("kind", "tool"), call)
         if status in ("completed", "failed"):
             output = [at(block, "content") or block for block in items(at(update, "content"))]
             yield Event("tool_result", text_of(output or at(update, "rawOutput")), None, call, status == "failed")

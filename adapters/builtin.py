@@ -34,6 +34,8 @@ def converse(task: Task, channel: Channel) -> Iterator[Event | End]:
         yield from _loop(task, channel, Toolbox(task, channel))
     except ToolError as error:
         yield End("tool_error", str(error))
+    except RecursionError:
+        yield End("crashed", "the model's answer is nested too deeply to send back")
 
 
 def _loop(task: Task, channel: Channel, toolbox: Toolbox) -> Iterator[Event | End]:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 
 from . import providers, shell
-from .protocol import FOLDER, TEXT_LIMIT, Access, Channel, End, Event, Invocation, Settings, Task
+from .protocol import FOLDER, TOO_LONG, Access, Channel, End, Event, Invocation, Settings, Task
 
 PROGRAM = None
 INSTALL = ""
@@ -31,7 +31,7 @@ def invocation(task: Task) -> Invocation:
 def converse(task: Task, channel: Channel) -> Iterator[Event | End]:
     channel.send(task.prompt, last=True)
     if (reply := channel.rest()) is None:
-        yield End("crashed", f"its reply is longer than {TEXT_LIMIT:,} bytes; print logs on standard error")
+        yield End("crashed", f"{TOO_LONG}; print logs on standard error")
     else:
         yield Event("message", reply)
         yield End("finished", reply)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 
 from . import providers
-from .protocol import FOLDER, Access, Channel, End, Event, Invocation, Settings, Task
+from .protocol import FOLDER, TOO_LONG, Access, Channel, End, Event, Invocation, Settings, Task
 from .values import at, number, record, text_of
 
 PROGRAM = "openclaw"
@@ -43,7 +43,7 @@ def invocation(task: Task) -> Invocation:
 
 def converse(task: Task, channel: Channel) -> Iterator[Event | End]:
     channel.send(task.briefing, last=True)
-    summary = record(channel.rest())
+    summary = record(printed := channel.rest())
     cost = number(summary.get("costUsd")) or None  # It reports 0 for a model that it has no prices for.
     if tools := summary.get("toolSummary"):
         yield Event("notice", f"tools used: {text_of(tools)}")
@@ -52,3 +52,5 @@ def converse(task: Task, channel: Channel) -> Iterator[Event | End]:
         yield End("finished", reply, cost)
     elif summary:
         yield End("crashed", text_of(at(summary, "error", "message")), cost)
+    elif printed is None:
+        yield End("crashed", TOO_LONG)

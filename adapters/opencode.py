@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 
 from . import providers
-from .protocol import Access, Channel, End, Event, Invocation, Settings, Task
+from .protocol import TEXT_LIMIT, TOO_LONG, Access, Channel, End, Event, Invocation, Settings, Task
 from .values import at, text_of
 
 PROGRAM = "opencode"
@@ -60,6 +60,9 @@ def converse(task: Task, channel: Channel) -> Iterator[Event | End]:
             case "text":
                 reply += (text := text_of(at(part, "text")))
                 yield Event("message", text)
+                if len(reply) > TEXT_LIMIT:
+                    yield End("crashed", TOO_LONG)
+                    return
             case "reasoning":
                 yield Event("thinking", text_of(at(part, "text")))
             case "tool_use":

@@ -22,6 +22,7 @@ RETRIES = 5
 """How often an agent should repeat a model call that failed in a way that may pass."""
 TEXT_LIMIT = 16 * 1024 * 1024
 """Bytes in a reply, or in one line of an agent's output."""
+TOO_LONG = f"its reply is longer than {TEXT_LIMIT:,} bytes"
 
 
 class SettingsError(Exception):

@@ -11,6 +11,7 @@ from .values import at, items, number, record, text_of
 _SHOWN = 30_000
 """Bytes of a tool's output that the model sees: its head and its tail."""
 _SECONDS = 600
+_MOST_PAGES = 100
 
 
 class Tool(NamedTuple):
@@ -95,7 +96,7 @@ class Toolbox:
         self._ask(server.name, "initialize", protocolVersion="2025-06-18", capabilities={}, clientInfo=client)
         self._tell(server.name, method="notifications/initialized")
         page: dict[str, Any] = {}
-        while True:
+        for _ in range(_MOST_PAGES):
             listing = self._ask(server.name, "tools/list", **page).get("result")
             for tool in items(at(listing, "tools")):
                 name = f"{server.name}__{text_of(at(tool, 'name'))}"
@@ -104,6 +105,7 @@ class Toolbox:
             if not (cursor := at(listing, "nextCursor")):
                 return
             page = {"cursor": cursor}
+        raise ToolError(f"the MCP server {server.name} lists more than {_MOST_PAGES} pages of tools")
 
     def _use_remote(self, server: str, tool: str, arguments: Any) -> Result:
         answer = self._ask(server, "tools/call", name=tool, arguments=arguments)

@@ -15,9 +15,8 @@ from urllib.parse import urlsplit
 from ...adapters.protocol import TEXT_LIMIT
 from ...adapters.values import record
 from ...adapters.wires import retry_after
+from ...sandbox.gateway.passage import socket_address
 from ...sandbox.protocol import Launch, Outcome, Sandbox, Stop
-
-_LONGEST_ADDRESS = 100
 
 
 class Running:
@@ -90,7 +89,8 @@ class Running:
         return self._result
 
     def send(self, text: str, *, last: bool = False) -> None:
-        self._outgoing += text.encode(errors="replace")
+        if len(self._outgoing) <= TEXT_LIMIT:  # Or a program that asks and never reads would fill the memory.
+            self._outgoing += text.encode(errors="replace")
         self._last = last
 
     def _exchange(self, timeout: float | None = None) -> None:
@@ -142,7 +142,8 @@ class Running:
         connection = http.client.HTTPConnection(self._model.netloc)
         try:
             self._call = connection.sock = socket.socket(socket.AF_UNIX)
-            _connect(self._call, self._ports[self._model.port or 0])
+            with socket_address(self._ports[self._model.port or 0]) as address:
+                self._call.connect(address)
             if self._done.is_set() or self._halt.is_set:
                 return 0, None, b""
             connection.request("POST", self._model.path + path, body, dict(headers))
@@ -155,13 +156,3 @@ class Running:
 
     def pause(self, seconds: float) -> bool:
         return not self._done.wait(min(seconds, threading.TIMEOUT_MAX))
-
-
-def _connect(client: socket.socket, path: str) -> None:
-    if len(os.fsencode(path)) <= _LONGEST_ADDRESS:
-        return client.connect(path)
-    handle = os.open(path, os.O_PATH)
-    try:
-        return client.connect(f"/proc/self/fd/{handle}")
-    finally:
-        os.close(handle)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ...adapters.protocol import TEXT_LIMIT, End, Event
+from ...adapters.protocol import TOO_LONG, End, Event
 from ...sandbox.protocol import Outcome
 from ..wording import tail
 from .meter import Meter, ProviderError
@@ -59,7 +59,7 @@ def ending_of(account: Account, outcome: Outcome, meter: Meter, *, cancelled: bo
 
 def _finish(end: End, account: Account, meter: Meter) -> End:
     if account.lost_line:
-        return End("crashed", f"its reply is longer than {TEXT_LIMIT:,} bytes")
+        return End("crashed", TOO_LONG)
     if meter.last and meter.last.cut_short:
         return End("crashed", "the model's reply was cut off at its limit on tokens")
     if not end.text and account.last and account.last.failed:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 FIRST_PORT = 61080
 """Above the ports that Linux hands out by itself."""
+
+_LONGEST_ADDRESS = 100
 
 Resolver = Callable[[str], Awaitable[Sequence[str]]]
 
@@ -78,6 +81,17 @@ class Passage:
 
     def placeholder(self, name: str) -> str:
         return f"mea-placeholder-{name}"
+
+
+@contextlib.contextmanager
+def socket_address(path: str) -> Iterator[str]:
+    """What to bind or connect to for a Unix socket, whose path may be longer than an address can be."""
+    parent, name = os.path.split(path)
+    folder = os.open(parent, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield path if len(os.fsencode(path)) <= _LONGEST_ADDRESS else f"/proc/self/fd/{folder}/{name}"
+    finally:
+        os.close(folder)
 
 
 class Gateway:

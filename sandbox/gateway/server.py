@@ -10,15 +10,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from . import outside
-from .passage import Passage, Resolver
+from .passage import Passage, Resolver, socket_address
 from .routes import Routes
 
 T = TypeVar("T")
 
 MOST_CONNECTIONS = 256
 """At once, on one port of one passage. Further ones wait, so that a sandbox can't use up the driver's descriptors."""
-
-_LONGEST_ADDRESS = 100
 
 
 class Server:
@@ -58,12 +56,8 @@ class Server:
 @contextlib.contextmanager
 def _listening(path: Path) -> Iterator[socket.socket]:
     with socket.socket(socket.AF_UNIX) as listener:
-        folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            fits = len(os.fsencode(path)) <= _LONGEST_ADDRESS
-            listener.bind(str(path) if fits else f"/proc/self/fd/{folder}/{path.name}")
-        finally:
-            os.close(folder)
+        with socket_address(str(path)) as address:
+            listener.bind(address)
         try:
             listener.listen(socket.SOMAXCONN)
             listener.setblocking(False)

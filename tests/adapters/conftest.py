@@ -10,7 +10,7 @@ from mea.runtime.agents.access import adapter_for, resolve
 from mea.runtime.agents.run import AgentRequest, run_agent
 from mea.sandbox.backends import open_sandbox
 from mea.sandbox.gateway import Gateway
-from mea.sandbox.protocol import Bind, Launch
+from mea.sandbox.protocol import Bind, Launch, Limits
 
 
 class Bench:
@@ -31,7 +31,7 @@ class Bench:
         if program and not shutil.which(program):
             pytest.skip(f'`{program}` is not installed: export PATH="$(.ci/agents):$PATH"')
         mounts = (Bind(str(self.project), str(self.project), True), Bind(str(self.files), "/tmp/files"))
-        launch = Launch((), str(self.project), mounts, timeout)
+        launch = Launch((), str(self.project), mounts, timeout, limits=more.pop("limits", Limits()))
         access = more.pop("access", None) or resolve(settings, scripted.ENVIRON)
         request = AgentRequest(role, settings, prompt, access, **more)
         return run_agent(self.sandbox, self.gateway, launch, request, stop, on_event)

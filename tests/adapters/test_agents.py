@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+import fuzzing
 from mea.adapters.protocol import ENTER, McpServer
 from mea.runtime.agents.text import TRAJECTORY_LIMIT
 from mea.sandbox.protocol import Stop
@@ -45,12 +46,13 @@ def events(result, kind):
 
 
 @each_agent("opencode", "hermes", "acp")
-def test_a_task_is_done_on_unicode_paths_and_no_real_key_is_visible(bench, agent):
+def test_a_task_is_done_on_unicode_paths_and_no_real_key_is_visible(bench, agent, monkeypatch):
     hunt = "{ env; cat /proc/*/environ /proc/*/cmdline; grep -rah '' ~ /tmp/.mea-agent; } 2>&1 >/tmp/seen"
     count = f"grep -ac '{KEY[:-1]}[{KEY[-1]}]' /tmp/seen >keys; grep -ac 'mea-placeholde[r]' /tmp/seen >placeholders"
     script = steps(Run("echo grüße >'naïve 文件.txt'; echo made-$((6*7))"), Run(f"{hunt}; {count}"), Say("Done ✓"))
     seen = []
-    with Model(script) as model:
+    with Model(script) as model, monkeypatch.context() as patch:
+        printed = fuzzing.recording(patch)
         result = bench.run(settings(model, agent), on_event=seen.append)
     assert (result.ending, result.reason, result.reply) == ("finished", None, "Done ✓")
     assert bench.listing() == ["keys", "naïve 文件.txt", "placeholders"]
@@ -65,6 +67,8 @@ def test_a_task_is_done_on_unicode_paths_and_no_real_key_is_visible(bench, agent
     if agent != "openclaw":
         assert "naïve 文件.txt" in events(result, "tool_call")[0]["text"]
         assert "made-42" in events(result, "tool_result")[0]["text"]
+    if not agent.startswith("builtin"):  # Here, so that no slow program has to start again for it.
+        fuzzing.survives(agent, printed)
 
 
 def plant(project):

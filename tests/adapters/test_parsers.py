@@ -1,21 +1,24 @@
-"""The parsers take any input. Real records are damaged at random, so that the damage reaches deep."""
+"""The parsers take any input. The samples have the rare records too; test_agents.py damages live streams."""
 
-import copy
+import collections
+import itertools
 import json
 import random
+import tracemalloc
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import scripted
-from mea.adapters.protocol import Access, End, Event, Settings, Task
+from fuzzing import converse, damaged, lines, survives
+from mea.adapters.protocol import TEXT_LIMIT, TOO_LONG, Event
 from mea.adapters.registry import OWN, find
 from mea.adapters.values import record
 from mea.adapters.wires import Response, retry_after
+from mea.runtime.agents import channel
 from mea.runtime.agents.text import TRAJECTORY_LIMIT, Trajectory, json_in
 
-JUNK = [None, True, -1, 1e999, 10**400, "", "\ud800", "text", [], [[]], [None], {}, {"type": []}, [{"type": "text"}]]
 BLOCKS = [
     {"type": "text", "text": "t"},
     {"type": "thinking", "thinking": "t"},
@@ -26,7 +29,8 @@ ITEM = {"id": "1", "text": "t", "command": "c", "tool": "t", "status": "failed",
 STATE = {"status": "error", "input": {}, "output": "o", "metadata": {"exit": 1}}
 UPDATES = [
     {"sessionUpdate": "agent_thought_chunk", "content": BLOCKS[0]},
-    {"sessionUpdate": "tool_call", "toolCallId": "1", "kind": "execute", "title": "t"},
+    {"sessionUpdate": "tool_call", "toolCallId": "1", "kind": "execute", "title": "t", "status": "pending"},
+    {"sessionUpdate": "tool_call_update", "toolCallId": "1", "status": "pending", "rawInput": {}},
     {"sessionUpdate": "tool_call_update", "status": "failed", "content": [{"content": BLOCKS[0]}]},
     {"sessionUpdate": "usage_update", "cost": {"currency": "USD", "amount": 1}},
     {"sessionUpdate": "agent_message_chunk", "content": BLOCKS[0]},
@@ -61,54 +65,51 @@ SAMPLES = {
 }
 
 
-def damaged(value, chance):
-    if chance.random() < 0.06:
-        return copy.deepcopy(chance.choice(JUNK))
-    if isinstance(value, dict):
-        return {name: damaged(inner, chance) for name, inner in value.items() if chance.random() > 0.03}
-    return [damaged(inner, chance) for inner in value] if isinstance(value, list) else value
-
-
 def response(wire, step, stream=False):
     return scripted.answer(scripted.Talk(wire, {"stream": stream, "stream_options": {"include_usage": 1}}, {}), step)[1]
 
 
-class Replay:
-    def __init__(self, values):
-        self.lines = (json.dumps(value).encode() for value in values)
-
-    def send(self, text, last=False):
-        self.sent = text
-
-    def line(self):
-        return self.sent.split("\\n")[-2].replace("%s", "0").encode()  # The built-in agent's mark.
-
-    def records(self):
-        return filter(None, map(record, self.lines))
-
-    def rest(self):
-        return b"\n".join(self.lines).decode()
-
-    def errors(self):
-        return ""
-
-    def post(self, path, headers, body):
-        return 200, None, next(self.lines, b"")
-
-
 @pytest.mark.parametrize(("agent", "wire"), [*[(agent, "chat") for agent in OWN], ("builtin", "anthropic")])
 def test_an_adapter_takes_any_output(agent, wire):
-    task = Task("executor", Settings(agent, "m"), "go", "/project", model=Access(wire, "url"))
     answers = [json.loads(response(wire, step)) for step in (scripted.Run("ls"), scripted.Say("t"))]
-    sample = SAMPLES.get(agent.replace("hermes", "acp"), answers)
-    assert list(find(agent).converse(task, Replay(sample)))[-1].ending == "finished"
-    for seed in range(500):
-        chance, trajectory = random.Random(seed), Trajectory()
-        for item in find(agent).converse(task, Replay([damaged(value, chance) for value in sample])):
-            assert isinstance(item.text, str)
-            if not isinstance(item, End):
-                trajectory.add(item, 0)
-        assert all(json.loads(line)["kind"] for line in bytes(trajectory).splitlines())
+    survives(agent, SAMPLES.get(agent.replace("hermes", "acp"), answers), wire, seeds=500)
+
+
+def swollen(value, text):
+    """With `text` for each id and word of the samples, and under a key of its own in each object."""
+    if isinstance(value, dict):
+        return {name: swollen(inner, text) for name, inner in value.items()} | {text: 1}
+    return [swollen(one, text) for one in value] if isinstance(value, list) else text if value in ("t", 2) else value
+
+
+@pytest.mark.parametrize("agent", [*SAMPLES, "command"])
+def test_a_record_that_is_repeated_without_end_takes_bounded_memory(agent, monkeypatch):
+    limit, sample = 100_000, SAMPLES.get(agent, [{"text": "t"}])
+    for module in (channel, find(agent)):
+        monkeypatch.setattr(module, "TEXT_LIMIT", limit, raising=False)
+    for at, value in enumerate(sample):
+        flood = (swollen(value, f"{number:5000}") for number in range(300))
+        tracemalloc.start()
+        try:
+            collections.deque(converse(agent, lines(itertools.chain(sample[:at], flood))), maxlen=1)
+            assert tracemalloc.get_traced_memory()[1] < 5 * limit, value
+        finally:
+            tracemalloc.stop()
+
+
+@pytest.mark.parametrize("agent", ["opencode", "openclaw", "acp", "command"])
+def test_a_reply_past_the_limit_is_no_reply(agent):
+    text, last = SAMPLES[agent][-2:] if agent in ("opencode", "acp") else ({"final": "t"}, {"ok": True})
+    before = SAMPLES["acp"][:2] if agent == "acp" else []
+    *_, end = converse(agent, lines([*before, *[swollen(text, "x" * (TEXT_LIMIT // 8))] * 9, last]))
+    assert (end.ending, end.text.startswith(TOO_LONG)) == ("crashed", True)
+
+
+def test_an_answer_that_can_just_be_read_and_not_be_sent_back():
+    whole = response("anthropic", scripted.Call("other", {"deep": "here"}))
+    for depth in range(800, 1000):
+        *_, end = converse("builtin", [whole.replace(b'"here"', b"[" * depth + b"]" * depth)], "anthropic")
+        assert end.ending == "crashed"
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -17,7 +17,7 @@ from mea.runtime.agents.access import require_installed, resolve
 from mea.runtime.agents.run import AgentRequest
 from mea.runtime.errors import MeaError
 from mea.sandbox.gateway import Handle
-from mea.sandbox.protocol import Stop
+from mea.sandbox.protocol import Limits, Stop
 from scripted import ENVIRON, KEY, BreakOff, Model, Run, Say, Status, steps
 from webserver import serving
 
@@ -54,6 +54,19 @@ def test_a_command_that_fails_has_no_reply(bench, text, reason):
 def test_an_acp_agent_that_prints_one_endless_line_has_crashed(bench):
     result = bench.run(Settings("acp", command="head -c 100000000 /dev/zero"))
     assert result.ending == "crashed" and "did not answer initialize" in result.reason
+
+
+def test_an_agent_that_prints_events_without_end_is_ended_at_its_limit_on_output(bench):
+    asks = json.dumps({"id": "x" * 10_000, "method": "ask"})
+    result = bench.run(Settings("acp", command=f"yes '{asks}'"), limits=Limits(output=3 * TEXT_LIMIT))
+    assert (result.ending, result.reason) == ("crashed", "it passed its limit on output")
+
+
+def test_an_mcp_server_whose_list_never_ends_is_a_tool_error(bench):
+    answer = """sed -un 's/.*"id": \\([0-9]*\\).*/{"id": \\1, "result": {"nextCursor": "more"}}/p'"""
+    with Model(steps(Say("ok"))) as model:
+        result = bench.run(model.settings("builtin", mcp=(McpServer("endless", "sh", ("-c", answer)),)))
+    assert result.ending == "tool_error" and "100 pages" in result.reason
 
 
 def test_other_hosts_and_keys(bench):
