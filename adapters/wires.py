@@ -35,8 +35,6 @@ class Response:
         self.refused = self.cut_short = False
         self.is_whole = False
         """It went on to its end, whatever that was."""
-        self.is_final = False
-        """It ends the model's turn, and calls no tool."""
         self.error: str | None = None
         self._buffer = bytearray()
         self._streamed: bool | None = None
@@ -75,10 +73,8 @@ class Response:
         self.refused |= reason in ("refusal", "content_filter") or any(
             at(part, "refusal") for part in (*parts, at(choice, "delta"), at(choice, "message"))
         )
-        kinds = [text_of(at(item, "type")) for item in items(at(body, "output"))]
         self.is_whole |= bool(reason or at(choice, "message") or event.get("type") == "response.completed")
         self.is_whole |= "output" in event
-        self.is_final |= reason in ("end_turn", "stop") or ("message" in kinds and not any("call" in k for k in kinds))
         self.cut_short |= reason in ("max_tokens", "length", "max_output_tokens", "model_context_window_exceeded")
 
     def _count(self, usage: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ from ..worker import Result
 from . import prompts
 from .budget import left
 from .settings import settings_for, timeout_for
+from .standing import is_suspect
 
 if TYPE_CHECKING:
     from ..context import Context
@@ -57,16 +58,10 @@ def _starting_tree(context: "Context", record: Record, head: str) -> str:
     earlier = [one for one in record.attempts if one.failure and one.failure.cause == "audit"]
     if not earlier and (mandate := record.terms.mandate) and mandate.repairs:
         earlier = context.state.contracts[mandate.repairs].attempts
-    for attempt in [one for one in earlier if one.branch][-1:]:
-        runs = (
-            context.state.evidence_for(attempt.failure.check, attempt.failure.tree)
-            if attempt.failure and attempt.failure.check
-            else []
-        )
-        # Work that gamed its audit is nothing to build on.
-        if not (runs and runs[-1].judgement and runs[-1].judgement.integrity != "clean"):
-            with contextlib.suppress(Conflict, ShapeError):
-                return merge(context.trees, attempt.base, head, _own_part(context, record, attempt))
+    last = next((one for one in reversed(earlier) if one.branch), None)
+    if last and not is_suspect(context.state, last):  # Work that gamed its audit is nothing to build on.
+        with contextlib.suppress(Conflict, ShapeError):
+            return merge(context.trees, last.base, head, _own_part(context, record, last))
     return head
 
 

@@ -90,8 +90,7 @@ def _setback(context: "Context", attempt: Attempt) -> dict[str, Any] | None:
     if not (failure := attempt.failure):
         return None
     state = context.state
-    runs = state.evidence_for(failure.check, failure.tree) if failure.check else []
-    if runs and (judgement := runs[-1].judgement):
+    if judgement := standing.judgement_against(state, attempt):
         rulings = [
             {"criterion": one.criterion, "verdict": one.verdict, "evidence": one.evidence} for one in judgement.rulings
         ]

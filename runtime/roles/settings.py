@@ -52,11 +52,10 @@ def settings_for(plan: Plan, part: Part, contract: Contract | None = None, *, re
 
 
 def timeout_for(plan: Plan, part: Part, contract: Contract | None = None) -> float:
-    if part == "executor" and contract and "timeout" in contract.model_fields_set:
-        return contract.timeout
-    return _table(plan, part, contract).get(
-        "timeout", contract.timeout if part == "executor" and contract else _SECONDS
-    )
+    chosen = _table(plan, part, contract).get("timeout")
+    if part == "executor" and contract:
+        return chosen if chosen and "timeout" not in contract.model_fields_set else contract.timeout
+    return chosen or _SECONDS
 
 
 def in_use(plan: Plan) -> Iterator[Settings]:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from ...scheduler.paths import PathIndex
-from ..events import Evidence, Requirement
-from ..state import OPEN, Record, State
+from ..events import Evidence, Judgement, Requirement
+from ..state import OPEN, Attempt, Record, State
 
 Standing = Literal["pending", "completed", "blocked", "stale", "untrusted"]
 
@@ -28,7 +28,7 @@ def servers(state: State, requirement: Requirement) -> list[Record]:
 def unresolved(state: State) -> list[Record]:
     """Contracts that did not land, and that the Manager has neither dropped nor had done another way."""
     assert state.task
-    landed = [(r.terms.mandate) for r in state.with_status("verified") if r.terms.mandate]
+    landed = [record.terms.mandate for record in state.with_status("verified") if record.terms.mandate]
 
     def is_replaced(record: Record) -> bool:
         if not (own := record.terms.mandate):
@@ -48,10 +48,16 @@ def last_audit(state: State) -> Evidence | None:
     return state.proof(state.task.audit, state.head) if state.task and state.task.audit else None
 
 
-def _is_suspect(state: State, record: Record) -> bool:
-    failure = record.attempts[-1].failure if record.attempts else None
+def judgement_against(state: State, attempt: Attempt) -> Judgement | None:
+    """What an agent Auditor found, if that is why the attempt failed."""
+    failure = attempt.failure
     runs = state.evidence_for(failure.check, failure.tree) if failure and failure.check else []
-    return bool(runs and runs[-1].judgement and runs[-1].judgement.integrity != "clean")
+    return runs[-1].judgement if runs else None
+
+
+def is_suspect(state: State, attempt: Attempt) -> bool:
+    judgement = judgement_against(state, attempt)
+    return judgement is not None and judgement.integrity != "clean"
 
 
 def standings(state: State) -> dict[str, Standing]:
@@ -68,7 +74,8 @@ def standings(state: State) -> dict[str, Standing]:
             return "completed" if rulings[requirement.id].verdict == "pass" else "blocked"
         records = servers(state, requirement)
         if failed := [record for record in records if record.terms.id in stuck]:
-            return "untrusted" if any(_is_suspect(state, record) for record in failed) else "blocked"
+            latest = (attempt for record in failed for attempt in record.attempts[-1:])
+            return "untrusted" if any(is_suspect(state, attempt) for attempt in latest) else "blocked"
         if (state.task.amendments and state.task.planned_for != state.goal) or any(
             record.status == "stale" for record in records
         ):
