@@ -59,9 +59,11 @@ class Grants:
         )
 
     def lines(self) -> list[str]:
-        uses = {name: f"sent only to {to}" if to else "which its commands can read" for name, to in self.secrets}
+        uses: dict[str, set[str | None]] = {}
+        for name, upstream in self.secrets:
+            uses.setdefault(name, set()).add(upstream)
         return [
-            *(f"secret   {name}, {use}" for name, use in sorted(uses.items())),
+            *(f"secret   {name}, {_use(uses[name])}" for name in sorted(uses)),
             *(f"mount    {path}, read-only" for path in sorted(self.mounts)),
             *(f"network  {host}" for host in sorted(self.network)),
         ]
@@ -74,6 +76,13 @@ class Grants:
     def from_json(cls, data: dict[str, Any]) -> Self:
         secrets = frozenset((secret["name"], secret["upstream"]) for secret in data["secrets"])
         return cls(secrets, frozenset(data["mounts"]), frozenset(data["network"]))
+
+
+def _use(upstreams: set[str | None]) -> str:
+    sent = " and ".join(sorted(filter(None, upstreams)))
+    if None not in upstreams:
+        return f"sent only to {sent}"
+    return "which its commands can read" + (sent and f", and sent to {sent}")
 
 
 def _agents(plan: Plan) -> "list[Settings]":

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ..errors import MeaError
+from ..wording import quoted
 from . import flags, output
 
 if TYPE_CHECKING:
@@ -62,16 +63,10 @@ def init(project: flags.Project = ".") -> None:
     """Write a commented mea.toml, with the settings for tasks."""
     import shutil
 
+    from ...adapters.registry import OWN, find
     from ..home import project_root
 
-    programs = {
-        "claude": "claude_code",
-        "codex": "codex",
-        "opencode": "opencode",
-        "openclaw": "openclaw",
-        "hermes": "hermes",
-    }
-    agent = next((name for program, name in programs.items() if shutil.which(program)), "builtin")
+    agent = next((name for name in OWN if shutil.which(find(name).PROGRAM or "")), "builtin")
     path = project_root(project) / CONFIG
     try:
         with path.open("x") as file:
@@ -90,8 +85,14 @@ def config_of(project: str, task: str | None) -> str | None:
 def text_or_file(text: str) -> str:
     if not text.startswith("@"):
         return text
-    with open(text[1:], "rb") as file:
-        data = file.read(_TEXT_BYTES + 1)
+    try:
+        with open(os.path.expanduser(text[1:]), "rb") as file:
+            data = file.read(_TEXT_BYTES + 1)
+    except OSError as error:
+        raise MeaError(
+            f"A leading @ names a file, and {quoted(text[1:])} can't be read: {error.strerror}. "
+            "If it is the text itself, put a space before the @."
+        ) from None
     if len(data) > _TEXT_BYTES:
         raise MeaError(f"{text[1:]} is over the limit of {_TEXT_BYTES:,} bytes for a task.")
     try:
@@ -137,7 +138,11 @@ def assemble(source: str | None, given: Mapping[str, Any], accept: "Callable[[Pl
         tables["task"] = {"text": tables["task"]}
     plan = parse_plan(_merged(tables, given), name)
     if source:
-        agents = {key: value for key, value in given.get("agents", {}).items() if key not in ("base_url", "key_env")}
+        written = tables.get("agents") or {}
+        # The user's own key is still a grant where the file decides where it goes.
+        is_directed = any(isinstance(table, dict) and table.get("base_url") for table in (written, *written.values()))
+        own = ("base_url",) if is_directed else ("base_url", "key_env")
+        agents = {key: value for key, value in given.get("agents", {}).items() if key not in own}
         accept(parse_plan(_merged(tables, _pruned({**given, "agents": agents, "defaults": None})), name))
     return plan
 

@@ -4,6 +4,7 @@ from commandline import Terminal, document, mea, plan_file
 from mea.runtime import MeaError, Plan, run
 from mea.runtime.grants import Grants
 from projects import Folder, contract
+from webserver import serving
 
 
 def test_a_plan_file_gets_its_grants_once_they_are_accepted(project, tmp_path, monkeypatch):
@@ -52,3 +53,12 @@ def test_an_item_cannot_lead_a_mount_out_of_its_grant(project, tmp_path):
     project.write({"a.txt": ""})
     with pytest.raises(MeaError, match="outside the folder that the plan names"):
         project.run(contract("a", "true", each="*.txt", mounts=f"{data.path}/{{stem}}"))
+
+
+def test_every_address_that_a_key_would_go_to_is_shown(project):
+    with serving() as one, serving() as two:
+        project.write({"mea.toml": f'[agents]\nbase_url = "{one.url}"\n[agents.auditor]\nbase_url = "{two.url}"\n'})
+        flags = ["--agent", "builtin", "--model", "m", "--api-key", "made-up-key"]
+        said = mea(project, "run", "--task", "Go.", *flags, status=2).err
+    assert f"MEA_API_KEY, sent only to {' and '.join(sorted([one.url, two.url]))}\n" in said
+    assert one.seen == two.seen == []

@@ -292,6 +292,7 @@ def test_the_command_line_takes_a_config_a_task_file_and_flags_for_each_role(pro
     assert "completed: $ test -s a" in mea(project, "answer", "Yes", "I", "am").out
     assert (team.briefs["manager"][0]["model"], team.briefs["executor"][0]["model"]) == ("wise", "usual")
     assert "--task" in mea(project, "run", status=2).err
+    assert "put a space before the @" in mea(project, "run", "--task", "@shop/core is slow", status=2).err
 
 
 def test_a_question_with_no_answer_stays_open(project, run):
