@@ -33,5 +33,6 @@ def converse(task: Task, channel: Channel) -> Iterator[Event | End]:
     if (reply := channel.rest()) is None:
         yield End("crashed", f"{TOO_LONG}; print logs on standard error")
     else:
-        yield Event("message", reply)
+        if reply:
+            yield Event("message", reply)
         yield End("finished", reply)

@@ -19,6 +19,9 @@ from .launch import launch_of
 from .meter import Meter, ProviderError, Tally, Usage
 from .text import Trajectory, clean, json_in, shortened
 
+NOT_FOUND = 127
+"""A shell's exit status for a program that is not there."""
+
 _HANDLE = "mea-model"
 _LINGER = 2
 """Seconds for an agent that has given its reply to leave."""
@@ -156,8 +159,11 @@ def _follow(adapter: Adapter, task: Task, channel: Running, account: Account, no
 
 
 def _reason(end: End, adapter: Adapter, request: AgentRequest, outcome: Outcome, meter: Meter) -> str:
-    if end.ending == "crashed" and outcome.exit_code == 127 and adapter.PROGRAM:
-        return f"it could not start: {not_installed(adapter)}\n{shortened(end.text, 1000)}"
+    if end.ending == "crashed" and outcome.exit_code == NOT_FOUND:
+        why = (
+            not_installed(adapter) if adapter.PROGRAM else "a sandbox shows your own programs only if they are on PATH"
+        )
+        return f"it could not start: {why}\n{shortened(end.text, 1000)}"
     reason = shortened(end.text, 4000)
     if end.ending == "provider_error" and meter.error and meter.error.status == 401 and request.access:
         source = request.access.source

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ...sandbox.trees import ShapeError
+from ..agents.run import NOT_FOUND
 from ..events import Execution
 from ..merge import Conflict, merge
 from ..plan import Contract
@@ -49,6 +50,8 @@ async def pursue(context: "Context", contract: Contract, current: Attempt) -> tu
     if session.ending == "refused" or (result.capture and result.capture.tree == job.view.tree):
         left(context.state, reserve=False)  # If the budget is what ended it, that is no fault of the contract's.
         how = _ENDINGS.get(session.ending, f"{session.ending}, and changed nothing")
+        if session.ending == "crashed" and session.outcome.exit_code == NOT_FOUND:
+            how = (session.reason or "").removeprefix("it ").partition("\n")[0]
         result = replace(result, capture=None, fault=f"its agent {how}")
     return result, execution
 

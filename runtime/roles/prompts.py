@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from ..agents.text import shortened
 from ..patch import patch
 from ..plan import Contract, Plan
 from ..state import Attempt, Record
-from ..wording import tail
 from . import standing
 
 if TYPE_CHECKING:
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 DIFF_LIMIT = 200_000
 CLAIMS_LIMIT = 50_000
+OUTPUT_LIMIT = 5000
 _PATHS = 40
 
 _EXECUTOR = """\
@@ -97,7 +98,8 @@ def _setback(context: "Context", attempt: Attempt) -> dict[str, Any] | None:
         return {"reason": failure.reason, "audit": rulings, "integrity": judgement.integrity}
     execution = state.execution_at_fault(attempt)
     output = context.ledger.output(execution.log) if execution and not execution.agent_ending else b""
-    return {"reason": failure.reason, "output": tail(output, 40)}
+    # Its start too: compilers and npm give the cause first.
+    return {"reason": failure.reason, "output": shortened(output.decode(errors="replace").strip(), OUTPUT_LIMIT)}
 
 
 def for_executor(context: "Context", contract: Contract, record: Record, *, partial: bool) -> str:

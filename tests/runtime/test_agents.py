@@ -9,7 +9,7 @@ import pytest
 from commandline import document, mea, plan_file
 from mea.runtime import MeaError, answer, resume
 from mea.runtime.roles import calls
-from projects import contract, statuses
+from projects import Folder, contract, statuses
 from scripted import INPUT, KEY, KEY_ENV, OUTPUT, Model, Refuse, Run, Say, Stall, Status
 from tasks import Team, agents, audit, obedient
 
@@ -209,3 +209,20 @@ def test_what_is_missing_is_said_before_the_start(project, monkeypatch):
         "MINE, sent only to http://127.0.0.1:9"
         in json.loads(mea(project, "run", plan, "--json", status=2).out)["error"]
     )
+
+
+def test_a_retry_is_told_how_a_long_failure_began(run):
+    team = Team()
+    run(team, goal("g", "date +%N > f", "f", checks="echo the cause; seq 5000; false", attempts=2))
+    told = team.briefs["executor"][1]["last_attempt_failed"]["output"]
+    assert told.startswith("the cause") and told.endswith("5000") and len(told) < 6000
+
+
+def test_a_program_of_the_users_own_must_be_on_path(project, tmp_path, monkeypatch):
+    program = Folder(tmp_path / "bin").write({"mine": "#!/bin/sh\ntouch f"}) / "mine"
+    program.chmod(0o755)
+    plan = {"agents": {"agent": "command", "command": str(program)}}
+    [failed] = project.run(goal("g", "", "f"), plan=plan).contracts
+    assert failed.reason == "its agent could not start: a sandbox shows your own programs only if they are on PATH"
+    monkeypatch.setenv("PATH", f"{program.parent}:{os.environ['PATH']}")
+    assert project.run(goal("g", "", "f"), plan=plan).contracts[0].changed == ["f"]
