@@ -67,6 +67,16 @@ def test_a_workspaces_packages_are_linked_and_the_users_own_install_in_one_is_hi
     assert report.status == "completed" and report.contracts[0].changed == ["packages/a/made"]
 
 
+def test_a_dependency_that_is_installed_inside_a_package_is_shown_and_is_no_change(project, registry, snapshots):
+    plan, uses = workspace(project, registry), "cd packages/a && node -e 'process.exit(require(\"tiny\") - 42)'"
+    report = project.run(
+        contract("add", "npm install --no-package-lock tiny -w a", "packages/a", uses, network=registry.host),
+        contract("use", f"{uses} && touch made", "packages/a", {"run": uses, "scratch": True}),
+        plan=plan,
+    )
+    assert report.status == "completed" and sorted(os.listdir(project / "packages/a")) == ["made", "package.json"]
+
+
 def test_a_link_in_place_of_a_packages_dependencies_shows_nothing(project, tmp_path):
     (tmp_path / "private").mkdir()
     (tmp_path / "private/file").touch()
