@@ -11,9 +11,11 @@ from ..scheduler.paths import PathSet, normalize
 from . import planvalues
 from .errors import MeaError
 from .placeholders import PLACEHOLDER, fill_command, fill_pattern, fill_text, values_for
-from .plan import MAX_CONTRACTS, Contract, Plan
+from .plan import MAX_CONTRACTS, MAX_WRITTEN_OUT, TOO_LARGE, Contract, Plan
 from .planrules import forbidden_write
 from .planvalues import shown
+
+_NEED_BYTES = 8
 
 # The starting tree's files that a set covers, in order.
 Files = Callable[[PathSet], Iterable[str]]
@@ -33,6 +35,7 @@ def expand(plan: Plan, files: Files, limit: int | None = None) -> list[Item]:
     if limit is not None and limit < 1:
         raise MeaError(f"a limit of {limit} leaves no item to try; give 1 or more")
     groups = _groups(plan, files, limit)
+    _refuse_too_large(plan, groups)
     ids = {name: tuple(f"{name}:{item}" for item in items) for name, items in groups.items()}
     # Equal needs share one tuple, which the queue reads once.
     needs = {
@@ -77,6 +80,20 @@ def _groups(plan: Plan, files: Files, limit: int | None) -> dict[str, dict[str, 
                 "'*' stays within a folder while '**' crosses folders, and ignored files don't count"
             )
     return groups
+
+
+def _refuse_too_large(plan: Plan, groups: dict[str, dict[str, bool]]) -> None:
+    """A few lines can stand for gigabytes, so the size is worked out before anything is filled in."""
+    room, counted = MAX_WRITTEN_OUT, set()
+    for contract in plan.contracts if groups else ():
+        if items := groups.get(contract.id):
+            text = contract.as_text()
+            room -= len(text) * len(items) + len(PLACEHOLDER.findall(text)) * sum(map(len, items))
+        if contract.needs not in counted:
+            counted.add(contract.needs)
+            room -= _NEED_BYTES * sum(len(groups.get(need, ())) for need in contract.needs)
+        if room < 0:
+            raise MeaError(f"contract {shown(contract.id)}: {TOO_LARGE}")
 
 
 def _matches(each: str | tuple[str, ...], files: Files) -> Iterator[tuple[str, bool]]:
@@ -129,7 +146,7 @@ _FILLERS: dict[str, Callable[[Any, dict[str, str], bool], Any]] = {
     "reads": _patterns,
     "shared": _patterns,
     "goal": lambda goal, values, _: fill_text(goal, values),
-    "env": lambda env, values, _: {name: fill_text(text, values) for name, text in env.items()},
+    "env": lambda env, values, _: planvalues.environment({name: fill_text(text, values) for name, text in env.items()}),
     "criteria": _texts,
     "locks": _texts,
     "mounts": _texts,

@@ -1,6 +1,7 @@
 """What a plan says. Validating a Plan merges its defaults into each contract and checks the whole."""
 
 from collections.abc import Mapping
+from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -33,6 +34,7 @@ from .planvalues import (
     PatternsWithContents,
     Prefix,
     Resources,
+    Seconds,
     Size,
     SmallSize,
     Text,
@@ -44,6 +46,12 @@ from .planvalues import (
 )
 
 MAX_CONTRACTS = 200_000
+MAX_WRITTEN_OUT = 256 * 2**20
+"""How many characters a plan may grow by, through its defaults or through `each`."""
+TOO_LARGE = (
+    f"written out for each contract, it takes the plan over the limit of {MAX_WRITTEN_OUT >> 20} MiB; "
+    "shorten its lists and texts, or split the plan"
+)
 STORED = "stored"
 """The context in which a plan from a ledger is read: it was checked then, and its contracts are kept apart."""
 
@@ -62,11 +70,11 @@ class Check(Limited):
     """A command that the Auditor runs."""
 
     run: Command
-    timeout: Amount = 300
+    timeout: Seconds = 300
     once: bool = False
     scratch: bool = False
     network: Hosts = ()
-    expires: Amount | None = None
+    expires: Seconds | None = None
 
 
 class Guard(Check):
@@ -95,14 +103,15 @@ class Setup(Limited):
     outputs: Folders
     network: Hosts = ()
     env: Environment = Field(default_factory=dict)
-    timeout: Amount = 1800
+    timeout: Seconds = 1800
 
     @field_validator("outputs")
     @classmethod
     def _outermost(cls, outputs: tuple[str, ...]) -> tuple[str, ...]:
         if not outputs:
             raise ValueError('name the folders that it builds, such as ["node_modules"]')
-        return tuple(path for path in outputs if not any(path.startswith(f"{other}/") for other in outputs))
+        named = set(outputs)
+        return tuple(path for path in outputs if named.isdisjoint(map(str, PurePosixPath(path).parents)))
 
 
 class Secret(Table):
@@ -127,13 +136,13 @@ class Contract(Limited):
     reads: Patterns = ()
     shared: Patterns = ()
     needs: Ids = ()
-    checks: Annotated[tuple[Check, ...], BeforeValidator(_as_tables)] = ()
+    checks: Annotated[tuple[Check, ...], Field(fail_fast=True), BeforeValidator(_as_tables)] = ()
     criteria: Texts = ()
     review: Literal["second", "person"] | None = None
     each: Each = None
     exclude: PatternsWithContents = ()
     attempts: Count | None = None
-    timeout: Amount = 1800
+    timeout: Seconds = 1800
     resources: Resources = Field(default_factory=dict)
     locks: Names = ()
     mounts: Mounts = ()
@@ -156,6 +165,10 @@ class Contract(Limited):
         """How many attempts it gets."""
         return self.attempts or (1 if self.goal is None else 3)
 
+    def as_text(self) -> str:
+        """About as long as each copy of it is in a ledger."""
+        return repr(self.model_dump(exclude_unset=True, exclude={"each", "exclude"}))
+
 
 class Task(Table):
     """A request for a Manager to turn into contracts."""
@@ -176,7 +189,7 @@ class Task(Table):
 class Plan(Table):
     """Contracts and the rules over all of them. `defaults` is accepted as a key, and merged into the contracts."""
 
-    guards: Annotated[tuple[Guard, ...], BeforeValidator(_as_tables)] = ()
+    guards: Annotated[tuple[Guard, ...], Field(fail_fast=True), BeforeValidator(_as_tables)] = ()
     protect: PatternsWithContents = ()
     setup: Setup | None = None
     task: Task | None = None
@@ -217,6 +230,8 @@ class Plan(Table):
     def _complete(self, info: ValidationInfo) -> Self:
         if self.defaults is not None:
             defaults = _as_dict(self.defaults)
+            if len(self.defaults.as_text()) * len(self.contracts) > MAX_WRITTEN_OUT:
+                raise ValueError(f"[defaults]: {TOO_LARGE}")
             merged = tuple(_with_defaults(contract, defaults) for contract in self.contracts)
             # Frozen to its users, but not yet theirs.
             object.__setattr__(self, "contracts", merged)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from .plantable import Table
-from .planvalues import Amount, Command, Count, Environment, Name, Text, Url, VariableName
+from .planvalues import Amount, Command, Count, Environment, Name, Seconds, Text, Url, VariableName
 
 Price = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -32,7 +32,7 @@ class Role(Table):
     model: Name | None = None
     retry_model: Name | None = None
     effort: Name | None = None
-    timeout: Amount | None = None
+    timeout: Seconds | None = None
     mcp: dict[str, Mcp] | None = None
     base_url: Url | None = None
     key_env: VariableName | None = None
@@ -53,4 +53,4 @@ class Agents(Role):
 class Budget(Table):
     tokens: Count | None = None
     cost: Amount | None = None
-    seconds: Amount | None = None
+    seconds: Seconds | None = None

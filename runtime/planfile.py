@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 MAX_FILE_BYTES = 64 * 2**20
 
 _PROBLEMS_SHOWN = 10
+# tomllib takes time and memory by the square of the number of dots in a key.
+_DEEP_KEY = re.compile(rb"""\.(?:[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.){63}""")
 _ENTRIES = {"contract": "contract", "contracts": "contract", "guards": "guard", "checks": "check"}
 _EXPECTED = {"model_type": "a table", "dict_type": "a table", "tuple_type": "a list", "bool_type": "true or false"}
 _EXPECTED["bool_parsing"] = _EXPECTED["bool_type"]
@@ -37,18 +39,18 @@ def read_tables(path: str | os.PathLike[str]) -> Any:
     content = _read(source)
     try:
         if suffix == ".json":
-            data = json.loads(content, object_pairs_hook=_without_repeats)
-        else:
-            data = tomllib.loads(content.decode("utf-8-sig"))
+            return json.loads(content, object_pairs_hook=_without_repeats)
+        if not _DEEP_KEY.search(content):
+            return tomllib.loads(content.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise MeaError(f"{source}: line {line} is not UTF-8 text; save the file as UTF-8") from None
     except RecursionError:
-        raise MeaError(f"{source}: its lists or tables are nested too deeply to be a plan") from None
+        pass
     except ValueError as error:
         form = "JSON" if suffix == ".json" else "TOML"
         raise MeaError(f"{source}: not valid {form}: {error}{_syntax_hint(str(error), content)}") from None
-    return data
+    raise MeaError(f"{source}: its lists or tables are nested too deeply to be a plan")
 
 
 def _syntax_hint(message: str, content: bytes) -> str:
@@ -82,15 +84,16 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return table
 
 
-def parse_plan(data: Any, source: str) -> Plan:
+def parse_plan(data: Any, source: str = "") -> Plan:
     """Validates a plan's tables. `source` names where they came from, in errors."""
+    prefix = f"{source}: " if source else ""
     if not isinstance(data, Mapping):
-        raise MeaError(f"{source}: a plan is a table with the key 'contract', not {shown(data)}")
+        raise MeaError(f"{prefix}a plan is a table with the key 'contract', not {shown(data)}")
     try:
         return Plan.model_validate(data)
     except ValidationError as error:
         problems = error.errors(include_url=False)
-    lines = [f"{source}: {_place(data, problem['loc'])}{_message(problem)}" for problem in problems[:_PROBLEMS_SHOWN]]
+    lines = [f"{prefix}{_place(data, problem['loc'])}{_message(problem)}" for problem in problems[:_PROBLEMS_SHOWN]]
     if len(problems) > _PROBLEMS_SHOWN:
         lines.append(f"... and {len(problems) - _PROBLEMS_SHOWN:,} more")
     raise MeaError("\n".join(lines))

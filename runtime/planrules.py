@@ -1,5 +1,6 @@
 """Rules that span several keys or contracts. Each raises ValueError with the place and the remedy."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,7 @@ _SYNONYMS = {
     "tasks": "contract",
     "jobs": "contract",
 }
+_QUOTED = re.compile(r"""'[^']*'|"(?:[^"\\]|\\.)*+"?|\\.|<<.*""", re.DOTALL)
 
 
 def nearest(word: str, known: Collection[str]) -> str | None:
@@ -70,6 +72,8 @@ def check_plan(plan: "Plan") -> None:
     for number, guard in enumerate(plan.guards, 1):
         if guard.once:
             raise ValueError(f"guard {number}, key 'once': a guard can't be 'once'; make it a check of one contract")
+        if problem := _pasted_space(guard.run):
+            raise ValueError(f"guard {number}{problem}")
     protect = PathSet(plan.protect)
     for contract in plan.contracts:
         if problem := problem_with(contract, plan, protect):
@@ -85,7 +89,17 @@ def check_plan(plan: "Plan") -> None:
 def problem_with(contract: "Contract", plan: "Plan", protect: PathSet) -> str | None:
     """As the end of a sentence about the contract."""
     problem = _incomplete(contract) or _stray_placeholder(contract) or forbidden_write(contract, protect)
+    commands = (contract.run, contract.compensate, *(check.run for check in contract.checks))
+    problem = problem or _pasted_space(*filter(None, commands))
     return problem or _effect(contract) or _undefined_secret(contract, plan)
+
+
+def _pasted_space(*commands: str) -> str | None:
+    """Web pages hold these. To a shell one is part of a word, which would make `test -f name` always pass."""
+    for command in commands:
+        if "\xa0" in command and "\xa0" in _QUOTED.sub("", command):
+            return f": {shown(command)} holds a no-break space; type a plain one, or put it in quotes"
+    return None
 
 
 def _effect(contract: "Contract") -> str | None:

@@ -11,6 +11,8 @@ from pydantic import BeforeValidator
 
 from ..sandbox.gateway import hosts
 from ..scheduler.paths import escape, literal_start, normalize, with_contents
+from . import quantities
+from .errors import MeaError
 
 # Linux passes no single argument or variable of 128 KiB or more to a program.
 MAX_COMMAND_BYTES = 100_000
@@ -92,8 +94,10 @@ def _text(value: Any, limit: int = MAX_TEXT_LENGTH) -> str:
 
 def command(value: Any) -> str:
     text = _text(value)
-    if (size := len(os.fsencode(text))) > MAX_COMMAND_BYTES:
-        raise ValueError(f"a command of {size:,} bytes is over the limit of {MAX_COMMAND_BYTES:,}; put it in a script")
+    if (length := len(os.fsencode(text))) > MAX_COMMAND_BYTES:
+        raise ValueError(
+            f"a command of {length:,} bytes is over the limit of {MAX_COMMAND_BYTES:,}; put it in a script"
+        )
     return text
 
 
@@ -152,6 +156,9 @@ def _variable_value(value: Any) -> str:
     return _string(str(value).lower() if isinstance(value, int) else value, MAX_COMMAND_BYTES)
 
 
+environment = _table_of(_variable, _variable_value)
+
+
 def pattern(value: Any) -> str:
     text = _string(value, MAX_TEXT_LENGTH)
     normal = normalize(text)
@@ -196,6 +203,13 @@ def _amount(value: Any) -> float:
     return int(number) if number == int(number) else number
 
 
+def _seconds(value: Any) -> float:
+    try:
+        return _amount(quantities.seconds(value) if isinstance(value, str) else value)
+    except MeaError:
+        raise ValueError(f'expected seconds, or a length of time such as "10m", not {shown(value)}') from None
+
+
 def _count(value: Any) -> int:
     number = _amount(value)
     if not isinstance(number, int):
@@ -203,14 +217,14 @@ def _count(value: Any) -> int:
     return number
 
 
-def _size(value: Any, least: int = 2**20) -> int:
+def size(value: Any, least: int = 2**20) -> int:
     match = _SIZE.fullmatch(str(value).strip())
     if not match:
         raise ValueError(f'expected a size such as "512M" or "2G", not {shown(value)}')
-    size = int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower()))
-    if not least <= size < 2**53:
-        raise ValueError(f'{shown(value)} means {size:,} bytes; write a size such as "512M" or "2G"')
-    return size
+    number = int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower()))
+    if not least <= number < 2**53:
+        raise ValueError(f'{shown(value)} means {number:,} bytes; write a size such as "512M" or "2G"')
+    return number
 
 
 Text = Annotated[str, BeforeValidator(_text)]
@@ -222,16 +236,17 @@ Id = Annotated[str, BeforeValidator(_id)]
 Ids = Annotated[tuple[str, ...], BeforeValidator(_list_of(_id))]
 Hosts = Annotated[tuple[str, ...], BeforeValidator(_list_of(_host))]
 VariableNames = Annotated[tuple[str, ...], BeforeValidator(_list_of(_variable))]
-Environment = Annotated[dict[str, str], BeforeValidator(_table_of(_variable, _variable_value))]
+Environment = Annotated[dict[str, str], BeforeValidator(environment)]
 Resources = Annotated[dict[str, float], BeforeValidator(_table_of(_name, _amount))]
 Patterns = Annotated[tuple[str, ...], BeforeValidator(_list_of(pattern))]
 PatternsWithContents = Annotated[tuple[str, ...], BeforeValidator(_list_of(_pattern_with_contents))]
 Each = Annotated[str | tuple[str, ...] | None, BeforeValidator(_each)]
 Mounts = Annotated[tuple[str, ...], BeforeValidator(_list_of(_mount))]
 Amount = Annotated[float, BeforeValidator(_amount)]
+Seconds = Annotated[float, BeforeValidator(_seconds)]
 Count = Annotated[int, BeforeValidator(_count)]
-Size = Annotated[int, BeforeValidator(_size)]
-SmallSize = Annotated[int, BeforeValidator(lambda value: _size(value, 2**10))]
+Size = Annotated[int, BeforeValidator(size)]
+SmallSize = Annotated[int, BeforeValidator(lambda value: size(value, 2**10))]
 Folders = Annotated[tuple[str, ...], BeforeValidator(_list_of(_folder))]
 VariableName = Annotated[str, BeforeValidator(_variable)]
 Url = Annotated[str, BeforeValidator(url)]

@@ -4,22 +4,34 @@ import re
 
 from .errors import MeaError
 
-_UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+_UNITS = {
+    name: length
+    for names, length in (
+        ("s sec secs second seconds", 1),
+        ("m min mins minute minutes", 60),
+        ("h hr hrs hour hours", 3600),
+        ("d day days", 86400),
+        ("w week weeks", 604800),
+    )
+    for name in names.split()
+}
+_PART = r"(\d{1,12}(?:\.\d+)?)\s*([a-z]+)\s*"
 
 
 def seconds(text: str) -> float:
-    found = re.fullmatch(r"\s*(\d{1,12}(?:\.\d+)?)\s*([a-z]*)\s*", text.lower())
-    if not found or found[2] not in _UNITS:
+    """From `90`, `30m`, `1h30m` or `2 weeks`."""
+    typed = text.strip().lower()
+    typed += "s" if typed.replace(".", "").isdigit() else ""
+    parts = re.findall(_PART, typed) if re.fullmatch(f"(?:{_PART})++", typed) else []
+    if not parts or any(unit not in _UNITS for _, unit in parts):
         raise MeaError(f"{text[:40]!r} is not a length of time. Write it like 90s, 30m, 12h or 7d.")
-    return float(found[1]) * _UNITS[found[2]]
+    return sum(float(number) * _UNITS[unit] for number, unit in parts)
 
 
 def size(text: str) -> int:
-    from pydantic import TypeAdapter, ValidationError
-
-    from .planvalues import Size
+    from . import planvalues
 
     try:
-        return TypeAdapter(Size).validate_python(text)
-    except ValidationError:
+        return planvalues.size(text)
+    except ValueError:
         raise MeaError(f"{text[:40]!r} is not a size. Write it like 500M or 20G.") from None

@@ -93,6 +93,9 @@ def test_defaults_reach_contracts_built_in_python(key):
         (one(exclude="x"), "key 'exclude'"),
         (one(each=[]), "the list is empty"),
         (one(run="a\0"), "key 'run': 'a\\x00' holds a NUL byte"),
+        (one(checks="test -f\xa0x"), "'test -f\\xa0x' holds a no-break space"),
+        (one() | {"guards": "make\xa0test"}, "guard 1: 'make\\xa0test' holds a no-break space"),
+        (one(timeout="1h30"), "a length of time"),
         (one(run="\ud800"), "not valid Unicode"),
         (one(run="x" * 100_001), "over the limit of 100,000"),
         (one(run=["a", "b"]), "expected text in quotes, not a list"),
@@ -120,6 +123,15 @@ def test_errors_name_the_place_and_the_cause(data, message):
     with pytest.raises(MeaError, match=r"^plan\.toml: ") as error:
         parse_plan(data, "plan.toml")
     assert message in str(error.value)
+
+
+@pytest.mark.parametrize("timeout", [5400, "5400", " 90m ", "1h 30min", "1.5 Hours"])
+def test_a_length_of_time_may_have_units(timeout):
+    assert parse_plan(one(timeout=timeout)).contracts[0].timeout == 5400
+
+
+def test_a_quoted_no_break_space_is_text():
+    assert parse_plan(one(run="sed -i 's/\xa0/ /' a")).contracts[0].run == "sed -i 's/\xa0/ /' a"
 
 
 def test_a_write_set_may_hold_protected_paths():
