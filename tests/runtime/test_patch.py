@@ -7,7 +7,7 @@ from mea.sandbox.store import LARGE
 from projects import Folder, on_disk
 from stored import lay_out, models, open_trees, stored, text
 
-CONTENT = st.lists(st.sampled_from([b"x\n", b"\xe9\r\n", b"@@ y", b"\n", b"-- z\n"]), max_size=9).map(b"".join)
+CONTENT = st.lists(st.sampled_from([b"x\n", b"\xe9\r\n", b"@@ y", b"\n", b"-- z\n", b"\0"]), max_size=9).map(b"".join)
 MODELS = models(st.tuples(CONTENT, st.sampled_from([0o644, 0o755])) | st.just("x"), ["a", "b c", '"\n\udcff'], 1)
 
 
@@ -16,8 +16,8 @@ def trees(tmp_path_factory):
     return open_trees(tmp_path_factory.mktemp("store"))
 
 
-def patched(trees, old, new):
-    return b"".join(patch(trees, stored(trees, old), stored(trees, new)))
+def patched(trees, old, new, **how):
+    return b"".join(patch(trees, stored(trees, old), stored(trees, new), **how))
 
 
 @settings(max_examples=60)
@@ -26,7 +26,7 @@ def test_git_applies_the_patch(trees, tmp_path_factory, old, new):
     old, new = old | {"f": text("old")}, new | {"f": text("new")}
     folder = Folder(tmp_path_factory.mktemp("apply") / "project")
     lay_out(folder.path, old)
-    (folder / "../patch").write_bytes(patched(trees, old, new))
+    (folder / "../patch").write_bytes(patched(trees, old, new, binary=True))
     folder.git("apply", "--whitespace=nowarn", "../patch")
     assert on_disk(folder.path) == new
 
