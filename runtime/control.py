@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypedDict, Unpack
 
 from . import inbox
@@ -74,16 +74,17 @@ def cancel(run_id: str | None = None, project: ProjectPath = ".") -> Report:
 
 def answer(text: str, run_id: str | None = None, project: ProjectPath = ".", *, question: str | None = None) -> Report:
     """Answer a run's question, and go on with the run if nothing else is driving it."""
-    folder = find_run(run_id, project_root(project))
-    if deliver(folder, reply(read_state(folder.ledger), question, text)):
-        return load_report(folder)
-    return run_blocking(go_on(folder, Resumption()))
+    return _send(run_id, project, lambda state: reply(state, question, text))
 
 
 def amend(text: str, run_id: str | None = None, project: ProjectPath = ".") -> Report:
     """Change a run's task, during the run or after it, and go on with the run if nothing else is driving it."""
+    return _send(run_id, project, lambda state: amendment(state, text))
+
+
+def _send(run_id: str | None, project: ProjectPath, message: Callable[[State], inbox.Message]) -> Report:
     folder = find_run(run_id, project_root(project))
-    if deliver(folder, amendment(read_state(folder.ledger), text)):
+    if deliver(folder, message(read_state(folder.ledger))):
         return load_report(folder)
     return run_blocking(go_on(folder, Resumption()))
 

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -41,6 +40,8 @@ def read_tables(path: str | os.PathLike[str]) -> Any:
         if suffix == ".json":
             return json.loads(content, object_pairs_hook=_without_repeats)
         if not _DEEP_KEY.search(content):
+            import tomllib
+
             return tomllib.loads(content.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1

@@ -58,7 +58,7 @@ def test_the_manual_names_only_what_exists(page):
             "\n".join([*re.findall(r"`[^`\n]+`", text), *blocks(page, "sh")]),
             re.MULTILINE,
         )
-    ) <= set(COMMANDS)
+    ) <= {*COMMANDS, "help"}
     tests = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
     for name in re.findall(r"`(test_\w+)`", text):
         assert f"def {name}(" in tests, name
@@ -82,7 +82,10 @@ def test_the_readmes_examples_run(project):
     assert project.read("src/__init__.py") == "x = 1\n" and (project / "src/schema/__init__.py").exists()
 
 
-@pytest.mark.parametrize(("words", "offered"), [("mea re", ["report", "resume"]), ("mea run --at", ["--atomic"])])
+@pytest.mark.parametrize(
+    ("words", "offered"),
+    [("mea re", ["report", "resume"]), ("mea run --at", ["--atomic"]), ("mea run --sandbox b", ["bwrap"])],
+)
 def test_the_shell_completes_commands_and_flags(project, words, offered):
     asking = {"_MEA_COMPLETE": "complete_bash", "COMP_WORDS": words, "COMP_CWORD": str(len(words.split()) - 1)}
     assert sorted(mea(project, env=os.environ | asking).out.split()) == offered

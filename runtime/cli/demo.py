@@ -26,12 +26,11 @@ def demo(
     It takes a few seconds, and needs no key, daemon or network.
     """
     from .. import demo as example
-    from ..api import as_options, as_plan
+    from ..api import as_plan
     from ..report import load_report
     from .driving import CANCELLED, start
 
-    where = {"sandbox": sandbox, "snapshots": snapshots, "image": image, "ray": ray}
-    options = as_options({**where, "jobs": len(example.TASKS)})
+    options = flags.Running(len(example.TASKS), sandbox, snapshots, image, ray).options()
     say = output.tell if as_json else output.show
     say(_opening(example.OPENING, example.TASKS))
     with example.project() as root:

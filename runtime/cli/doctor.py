@@ -2,20 +2,20 @@
 
 import contextlib
 import functools
+import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Annotated
 
-from typer import Option
-
+from ...sandbox import conformance
+from ...sandbox.backends import open_sandbox
 from ...sandbox.protocol import SandboxError
-from ..errors import MeaError
 from ..home import home
 from . import output
-from .flags import Image, Json
 
 _AT_ONCE = 4
+_no_project = functools.partial(tempfile.TemporaryDirectory, prefix="mea-doctor-")
 
 
 @dataclass
@@ -40,27 +40,7 @@ class Examination:
         return [result for result in self.probes if result.verdict == "fail"]
 
 
-def doctor(
-    sandbox: Annotated[
-        str, Option("--sandbox", metavar="bwrap|docker[:RUNTIME]", show_default=False, help="Examine only this one.")
-    ] = "auto",
-    image: Image = None,
-    ray: Annotated[
-        str | None, Option("--ray", metavar="ADDRESS", help="Examine each node of a Ray cluster instead.")
-    ] = None,
-    as_json: Json = False,
-) -> int:
-    """Test the sandboxes on this machine, and give the remedy for each failure."""
-    from ...sandbox.backends import check_choice
-
-    try:
-        check_choice(sandbox)
-    except SandboxError as error:
-        raise MeaError(str(error)) from error
-    if ray:
-        from .doctornodes import doctor_nodes
-
-        return doctor_nodes(ray, sandbox, image, as_json)
+def doctor_here(sandbox: str, image: str | None, as_json: bool) -> int:
     choices = [sandbox] if sandbox != "auto" else ["docker"] if image else ["bwrap", "docker"]
     found = [examine(choice, image, home()) for choice in choices]
     working = [one.sandbox for one in found if not one.error]
@@ -76,17 +56,7 @@ def doctor(
     return 0 if healthy else 1
 
 
-@contextlib.contextmanager
-def _no_project() -> Iterator[str]:
-    import tempfile
-
-    with tempfile.TemporaryDirectory(prefix="mea-doctor-") as folder:
-        yield folder
-
-
 def _auto(image: str | None) -> str | None:
-    from ...sandbox.backends import open_sandbox
-
     with contextlib.suppress(SandboxError), _no_project() as project:
         (sandbox := open_sandbox("auto", home(), project, image=image)).close()
         return sandbox.name
@@ -94,11 +64,6 @@ def _auto(image: str | None) -> str | None:
 
 
 def examine(choice: str, image: str | None, state: Path) -> Examination:
-    from concurrent.futures import ThreadPoolExecutor
-
-    from ...sandbox import conformance
-    from ...sandbox.backends import open_sandbox
-
     opener = functools.partial(open_sandbox, choice, image=image)
     try:
         with _no_project() as project:

@@ -1,11 +1,15 @@
 """The arguments and flags that several commands take."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from typer import Argument, Option
 
+if TYPE_CHECKING:
+    from ..events import Options
+    from ..plan import Plan
+
 PlanFile = Annotated[str, Argument(metavar="PLAN", help="A TOML or JSON file.")]
-RunId = Annotated[str | None, Argument(metavar="RUN", help="A run's id, or the end of one. Default: the latest run.")]
+RunId = Annotated[str | None, Argument(metavar="[RUN]", help="A run's id, or the end of one. Default: the latest run.")]
 
 Project = Annotated[
     str,
@@ -17,9 +21,18 @@ Everything = Annotated[bool, Option("--all", help="Don't cut long lists.")]
 Jobs = Annotated[
     int | None, Option("-j", "--jobs", metavar="N", help="Contracts at once. Default: the number of cores.")
 ]
-Sandbox = Annotated[str, Option("--sandbox", metavar="auto|bwrap|docker", help="What isolates the commands.")]
+Sandbox = Annotated[
+    str,
+    Option(
+        "--sandbox",
+        metavar="auto|bwrap|docker",
+        autocompletion=lambda: ["auto", "bwrap", "docker"],
+        help="What isolates the commands.",
+    ),
+]
 Snapshots = Annotated[
-    str | None, Option("--snapshots", metavar="auto|overlay|copy", help="How a command gets its own files.")
+    Literal["auto", "overlay", "copy"] | None,
+    Option("--snapshots", metavar="auto|overlay|copy", help="How a command gets its own files."),
 ]
 Image = Annotated[str | None, Option("--image", metavar="NAME", help="A container image to run in.")]
 Ray = Annotated[str | None, Option("--ray", metavar="local|ADDRESS", help="Place the work with Ray.")]
@@ -33,4 +46,30 @@ MaxRounds = Annotated[int | None, Option("--max-rounds", metavar="N", min=1, hel
 MaxTokens = Annotated[int | None, Option("--max-tokens", metavar="N", min=1, help="For all agents together.")]
 MaxCost = Annotated[float | None, Option("--max-cost", metavar="DOLLARS", min=0.0001, help="For all agents together.")]
 MaxTime = Annotated[str | None, Option("--max-time", metavar="TIME", help="For the whole run, such as 90m.")]
-Limit = Annotated[int | None, Option("--limit", metavar="N", help="Take only the first N items of each `each`.")]
+Limit = Annotated[int | None, Option("--limit", metavar="N", min=1, help="Take only the first N items of each `each`.")]
+Guards = Annotated[
+    list[str] | None, Option("--guard", metavar="CMD", help="Must pass on every tree that lands. Repeatable.")
+]
+Scratch = Annotated[
+    bool,
+    Option("--scratch", help="Give the checks and guards that are flags a throwaway writable tree, as for a build."),
+]
+
+
+class Running(NamedTuple):
+    """How runs are carried out. A command takes these flags through one parameter of this type."""
+
+    jobs: Jobs = None
+    sandbox: Sandbox = "auto"
+    snapshots: Snapshots = None
+    image: Image = None
+    ray: Ray = None
+    no_apply: NoApply = False
+    atomic: Atomic = False
+
+    def options(self, plan: "Plan | None" = None, **more: Any) -> "Options":
+        from ..api import as_options
+
+        settings = self._asdict() | more
+        settings["apply"] = not settings.pop("no_apply")
+        return as_options(settings, plan)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from ..home import RunFolder
 
 _Contract = Annotated[
-    str | None, Argument(metavar="CONTRACT", help="A contract, an `each` or one of its items. RUN may be left out.")
+    str | None, Argument(metavar="[CONTRACT]", help="A contract, an `each` or one of its items. RUN may be left out.")
 ]
 
 

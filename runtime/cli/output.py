@@ -98,6 +98,15 @@ def tell(rows: Iterable[Row]) -> None:
     _print(sys.stderr, rows)
 
 
+def confirm(question: str, *rows: Row) -> bool:
+    """Ask the person at the terminal, after the rows. With nobody there, the answer is no."""
+    if not (os.isatty(0) and sys.stderr.isatty()):
+        return False
+    tell(rows)
+    _write(sys.stderr, f"{question} [y/N] ")
+    return sys.stdin.buffer.readline().strip().lower() in (b"y", b"yes")
+
+
 def show_bytes(data: bytes) -> None:
     _write(sys.stdout, data)
 

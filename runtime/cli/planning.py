@@ -1,9 +1,11 @@
 """The command that explains a plan."""
 
+import contextlib
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from ..errors import MeaError
 from ..wording import count, some
 from . import flags, output
 from .output import Row, column, padded
@@ -11,6 +13,7 @@ from .running import plan_path
 
 if TYPE_CHECKING:
     from ..outline import Outline, Step
+    from ..plan import Plan
 
 _MOST = 60
 _MOST_OF_A_GROUP = 5
@@ -26,10 +29,8 @@ def plan(
 ) -> None:
     """Check a plan, and show its order, conflicts and critical path.
 
-    Nothing is run, and no sandbox is needed.
+    Nothing is run. It also says what would keep `mea run` from starting on this machine.
     """
-    import contextlib
-
     from ...sandbox.store import Store
     from ...sandbox.trees import Trees
     from ..grants import Grants, is_accepted
@@ -46,14 +47,32 @@ def plan(
         trees = Trees(store)
         _, items = survey(Project(root, trees, state, skip=home()), trees, loaded, limit)
     ahead, grants = outline(items), Grants.of(loaded, root)
-    accepted = is_accepted(grants, root)
+    accepted, obstacle = is_accepted(grants, root), _obstacle(loaded, str(root))
     if as_json:
-        output.show_json(ahead.model_dump() | {"grants": grants.to_json() | {"accepted": accepted}})
+        output.show_json(
+            ahead.model_dump() | {"grants": grants.to_json() | {"accepted": accepted}, "obstacle": obstacle}
+        )
     else:
         output.show([*_order(ahead, everything), [], *_totals(ahead, len(loaded.guards), everything)])
         if grants:
             title: Row = ["Grants, accepted:"] if accepted else [("Grants, not yet accepted:", "warn")]
             output.show([title, *([f"  {line}"] for line in grants.lines())])
+        if obstacle:
+            output.show([[("It can't start here yet:", "bad")], *([f"  {line}"] for line in obstacle.splitlines())])
+
+
+def _obstacle(plan: "Plan", project: str) -> str | None:
+    """No mistake in the plan, which may be meant for another machine, sandbox or environment."""
+    from ..admission import admit, choose_sandbox
+    from ..session import plain_errors
+
+    options = flags.Running().options(plan)
+    try:
+        with plain_errors(), contextlib.closing(choose_sandbox(plan, options, project)) as sandbox:
+            admit(plan, options, project, sandbox)
+    except MeaError as error:
+        return str(error)
+    return None
 
 
 def _order(ahead: "Outline", everything: bool) -> Iterator[Row]:

@@ -40,7 +40,7 @@ def resume(
     project: flags.Project = ".",
     as_json: flags.Json = False,
 ) -> int:
-    """Go on with a run that was interrupted or cancelled, with its own settings."""
+    """Go on with a run that was interrupted or cancelled. It keeps its own settings."""
     from ..quantities import seconds
     from ..resumption import Resumption
     from .driving import conclude, go_on
@@ -72,7 +72,7 @@ def apply(
     project: flags.Project = ".",
     as_json: flags.Json = False,
 ) -> int:
-    """Write a run's verified work to the project, keeping your edits since."""
+    """Write a run's verified work to the project. Your edits since are kept."""
     from ..resumption import Resumption
     from .driving import conclude, go_on
 
@@ -82,7 +82,7 @@ def apply(
 
 
 def undo(run: flags.RunId = None, project: flags.Project = ".", as_json: flags.Json = False) -> int:
-    """Take a run's changes out of the project, keeping your edits since."""
+    """Take a run's changes out of the project. Your edits since are kept."""
     from ..resumption import Resumption
     from .driving import conclude, go_on
 
@@ -100,10 +100,10 @@ def cancel(run: flags.RunId = None, project: flags.Project = ".", as_json: flags
     report = load_report(folder)
     if as_json:
         output.show_json(report.model_dump())
-    elif report.status == "cancelled":
+    elif report.status == "cancelled" and report.reason != UNDONE:
         output.show([[f"Run {folder.id} is cancelled. `mea resume {folder.id}` goes on from here."]])
     else:
-        output.show([[f"Run {folder.id} had already ended: {report.status}."]])
+        output.show([[f"Run {folder.id} had already ended: {UNDONE if report.reason == UNDONE else report.status}."]])
 
 
 def answer(

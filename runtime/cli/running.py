@@ -2,17 +2,21 @@
 
 import contextlib
 import os
+import re
 import sys
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from ..errors import MeaError
 from ..quantities import seconds
 from . import flags, output
 
 if TYPE_CHECKING:
     from ..grants import Grants
     from ..plan import Plan
+
+_FOREIGN_PLACEHOLDER = re.compile(r"(?<!\$)\{(?:f|file|filename|name|path)?\}")
 
 
 def plan_path(plan: str, project: str) -> str:
@@ -21,27 +25,42 @@ def plan_path(plan: str, project: str) -> str:
     return inside if not os.path.exists(plan) and os.path.exists(inside) else plan
 
 
-def accept(plan: "Plan", source: str, project: str, accept_grants: bool) -> None:
+def _accept(plan: "Plan", source: str, project: str, accept_grants: bool) -> None:
     """Returns once the user has accepted the grants of a plan that came from a file."""
     from ..grants import require
     from ..home import project_root
 
-    remedy = "Nothing was run. If you trust it with them, add `--accept-grants`."
-    require(plan, project_root(project), source, lambda grants: accept_grants or _ask(source, grants), remedy)
+    def ask(grants: "Grants") -> bool:
+        lines = ([f"  {line}"] for line in grants.lines())
+        return accept_grants or output.confirm(
+            "Accept these for this project?", [(f"{source} asks for:", "warn")], *lines
+        )
+
+    require(
+        plan, project_root(project), source, ask, "Nothing was run. If you trust it with them, add `--accept-grants`."
+    )
 
 
-def _ask(plan: str, grants: "Grants") -> bool:
-    if not (os.isatty(0) and sys.stderr.isatty()):
-        return False
-    output.tell([[(f"{plan} asks for:", "warn")], *([f"  {line}"] for line in grants.lines())])
-    print("Accept these for this project? [y/N] ", end="", file=sys.stderr, flush=True)
-    return sys.stdin.buffer.readline().strip().lower() in (b"y", b"yes")
+def _checks(commands: list[str] | None, scratch: bool) -> list[dict[str, object]]:
+    return [{"run": command, "scratch": scratch or None} for command in commands or ()]
 
 
 def run(
     plan: Annotated[
         str | None, Argument(metavar="[PLAN]", help="A TOML or JSON file. With --task: mea.toml, if there.")
     ] = None,
+    *,
+    project: flags.Project = ".",
+    running: flags.Running,
+    no_reuse: flags.NoReuse = False,
+    limit: flags.Limit = None,
+    guards: flags.Guards = None,
+    scratch: flags.Scratch = False,
+    accept_grants: flags.AcceptGrants = False,
+    dashboard: Annotated[
+        bool, Option("--dashboard/--no-dashboard", show_default=False, help="Watch the run in a browser.")
+    ] = False,
+    as_json: flags.Json = False,
     task: Annotated[
         str | None, Option("--task", metavar="TEXT|@FILE", help="Have a Manager write the contracts.")
     ] = None,
@@ -74,7 +93,6 @@ def run(
     mounts: Annotated[
         list[str] | None, Option("--mount", "--mcp-add-dir", metavar="PATH", help="Show a host path, read-only.")
     ] = None,
-    guards: Annotated[list[str] | None, Option("--guard", metavar="CMD", help="One more guard. Repeatable.")] = None,
     manager_agent: Annotated[str | None, Option("--manager-agent", hidden=True)] = None,
     manager_model: Annotated[str | None, Option("--manager-model", hidden=True)] = None,
     manager_effort: Annotated[str | None, Option("--manager-reasoning-effort", hidden=True)] = None,
@@ -97,27 +115,13 @@ def run(
     max_tokens: flags.MaxTokens = None,
     max_cost: flags.MaxCost = None,
     max_time: flags.MaxTime = None,
-    project: flags.Project = ".",
     workspace: Annotated[str | None, Option("--workspace", hidden=True)] = None,
     runs_root: Annotated[str | None, Option("--runs-root", hidden=True)] = None,
-    jobs: flags.Jobs = None,
-    sandbox: flags.Sandbox = "auto",
-    snapshots: flags.Snapshots = None,
-    image: flags.Image = None,
-    ray: flags.Ray = None,
-    no_apply: flags.NoApply = False,
-    no_reuse: flags.NoReuse = False,
-    atomic: flags.Atomic = False,
-    limit: flags.Limit = None,
-    accept_grants: flags.AcceptGrants = False,
-    dashboard: Annotated[bool, Option("--dashboard/--no-dashboard", help="Watch the run in a browser.")] = False,
-    as_json: flags.Json = False,
 ) -> int:
     """Run a plan or a task, and apply the work that passes its checks.
 
     For one role alone: --manager-agent, --executor-model, --auditor-reasoning-effort, --executor-timeout and so on.
     """
-    from ..api import as_options
     from ..home import project_root
     from . import tasking
     from .driving import conclude, start
@@ -136,16 +140,13 @@ def run(
         "agents": tasking.role(agent, model, effort, None) | access | roles,
         "budget": {"tokens": max_tokens, "cost": max_cost, "seconds": max_time and seconds(max_time)},
         "defaults": {"mounts": mounts and [os.path.abspath(path) for path in mounts]},
-        "guards": guards,
+        "guards": _checks(guards, scratch),
     }
     source = plan_path(plan, project) if plan else tasking.config_of(project, task)
     loaded = tasking.assemble(
-        source, given, lambda written: accept(written, plan or tasking.CONFIG, project, accept_grants)
+        source, given, lambda written: _accept(written, plan or tasking.CONFIG, project, accept_grants)
     )
-    where = {"jobs": jobs, "sandbox": sandbox, "snapshots": snapshots, "image": image, "ray": ray}
-    options = as_options(
-        {**where, "apply": not no_apply, "reuse": not no_reuse, "atomic": atomic, "limit": limit}, loaded
-    )
+    options = running.options(loaded, reuse=not no_reuse)
     with contextlib.ExitStack() as watching:
         if dashboard:
             from ..service import dashboard_for
@@ -160,13 +161,12 @@ def run(
 
 def map_files(
     globs: Annotated[
-        list[str], Argument(metavar="GLOB", help="The files, from the project's root. Quote it: 'src/**/*.py'.")
+        list[str], Argument(metavar="GLOB...", help="The files, from the project's root. Quote it: 'src/**/*.py'.")
     ],
     command: Annotated[str, Option("--run", metavar="CMD", help="The command to run for each file.")],
     checks: Annotated[list[str], Option("--check", metavar="CMD", help="Must pass on each result. Repeatable.")],
-    guards: Annotated[
-        list[str] | None, Option("--guard", metavar="CMD", help="Must pass on every tree that lands. Repeatable.")
-    ] = None,
+    guards: flags.Guards = None,
+    scratch: flags.Scratch = False,
     exclude: Annotated[
         list[str] | None, Option("--exclude", metavar="GLOB", help="Files to leave out. Repeatable.")
     ] = None,
@@ -179,15 +179,10 @@ def map_files(
     network: Annotated[
         list[str] | None, Option("--network", metavar="HOST", help="A host that each command may reach. Repeatable.")
     ] = None,
-    timeout: Annotated[float | None, Option("--timeout", metavar="SECONDS", help="For each command.")] = None,
+    timeout: Annotated[str | None, Option("--timeout", metavar="TIME", help="For each command. Default: 30m.")] = None,
+    *,
     project: flags.Project = ".",
-    jobs: flags.Jobs = None,
-    sandbox: flags.Sandbox = "auto",
-    snapshots: flags.Snapshots = None,
-    image: flags.Image = None,
-    ray: flags.Ray = None,
-    no_apply: flags.NoApply = False,
-    atomic: flags.Atomic = False,
+    running: flags.Running,
     limit: flags.Limit = None,
     as_json: flags.Json = False,
 ) -> int:
@@ -198,22 +193,25 @@ def map_files(
     \b
       mea map 'src/**/*.py' --run 'ruff format {item}' --check 'ruff format --check {item}'
     """
-    from ..api import as_options
+    from ..home import project_root
+    from ..placeholders import PLACEHOLDER
     from ..planfile import parse_plan
     from .driving import conclude, start
 
+    if not PLACEHOLDER.search(command) and (found := _FOREIGN_PLACEHOLDER.search(command)):
+        raise MeaError(f"--run has {found[0]}, which is not filled in. Write {{item}} for the file.")
+    root = project_root(project)
+    globs = [glob.removeprefix(f"{root}/") for glob in globs]
     contract = {
         "id": "map",
         "each": globs[0] if len(globs) == 1 else globs,
         "exclude": exclude or None,
         "run": command,
-        "checks": checks,
+        "checks": _checks(checks, scratch),
         "writes": writes or ["{item}"],
         "reads": reads,
         "network": network,
         "timeout": timeout,
     }
-    loaded = parse_plan({"guards": guards, "contract": [contract]}, "mea map")
-    where = {"jobs": jobs, "sandbox": sandbox, "snapshots": snapshots, "image": image, "ray": ray}
-    options = as_options({**where, "apply": not no_apply, "atomic": atomic, "limit": limit})
-    return conclude(*start(loaded, project, options, limit), as_json=as_json)
+    loaded = parse_plan({"guards": _checks(guards, scratch), "contract": [contract]})
+    return conclude(*start(loaded, root, running.options(), limit), as_json=as_json)

@@ -56,7 +56,9 @@ def named(state: State, name: str) -> list[Record]:
     if name in state.contracts:
         return [state.contracts[name]]
     records = state.contracts.values()
-    return [r for r in records if r.terms.group == name] or [r for r in records if r.terms.item == name]
+    return [r for r in records if r.terms.group == name] or [
+        r for r in records if r.terms.item and r.terms.item.removeprefix("./") == name.removeprefix("./")
+    ]
 
 
 def _suggestion(state: State, name: str) -> str:

@@ -11,7 +11,7 @@ from ..events import Evidence, Status
 from ..home import RunFolder, runs
 from ..ledger import read_log
 from ..reportmodels import ContractReport, Report
-from ..state import State
+from ..state import Record, State
 from ..wording import UNDONE, count, quoted, some, tail
 from .output import Row, column, duration, padded, style_of
 
@@ -36,15 +36,17 @@ def summarise(folder: RunFolder, state: State, report: Report, *, everything: bo
     fault_output = tail(read_log(folder.ledger, fault.execution.log)) if fault else ""
     sections = [
         _landed(report, most),
-        *(_unlanded(report, status, most) for status in _HEADINGS),
+        *(_unlanded(report, state, status, most) for status in _HEADINGS),
         _dropped(report, most),
         _flaky(report, most),
         _effects(report, most),
         _task(report),
         _tallies(report),
         _ending(report, fault_output),
-        _next_steps(report, _address(folder), gated=state.gated == state.head),
     ]
+    if report.reason == UNDONE and not everything:
+        sections = [_effects(report, most), _ending(report, fault_output)]
+    sections.append(_next_steps(report, state, _address(folder)))
     return [row for section in sections if (rows := list(section)) for row in (*rows, [])][:-1]
 
 
@@ -90,8 +92,10 @@ def _landed(report: Report, most: int) -> Iterator[Row]:
     width = column(name for name, _ in shown)
     for name, members in shown:
         changed = list(dict.fromkeys(path for contract in members for path in contract.changed))
-        size = f"{count(len(members), 'contract')}: " if members[0].id != name else ""
-        yield ["  ", padded(name, width), (size + (some(changed, 3) or "no change"), "faint")]
+        what = some(changed, 3) or "no change"
+        if members[0].id != name:
+            what = count(len(members), "contract") + (f", {count(len(changed), 'file')}: " if changed else ", ") + what
+        yield ["  ", padded(name, width), (what, "faint")]
     yield from _more(len(landed) - sum(len(members) for _, members in shown))
 
 
@@ -104,7 +108,19 @@ def _likeness(contract: ContractReport) -> object:
     return contract.group, likeness(contract.reason, (contract.output or "").encode(), item)
 
 
-def _unlanded(report: Report, status: Status, most: int) -> Iterator[Row]:
+def _advice(record: Record | None) -> Iterator[str]:
+    """What the reason and the output leave unsaid about the last attempt."""
+    last = record.attempts[-1] if record and record.attempts else None
+    if not (last and last.execution and last.failure):
+        return
+    if last.failure.cause != "executor":
+        if refused := last.execution.refused:
+            yield f"It was refused {some(refused)}, which its `network` does not allow."
+    elif last.execution.exit_code == 1 and last.captured and last.captured[0] != last.captured[1]:
+        yield "It also changed files. If that is all that the 1 means, add `|| true` and let the checks decide."
+
+
+def _unlanded(report: Report, state: State, status: Status, most: int) -> Iterator[Row]:
     contracts = [contract for contract in report.contracts if contract.status == status]
     if not contracts:
         return
@@ -121,6 +137,7 @@ def _unlanded(report: Report, status: Status, most: int) -> Iterator[Row]:
         tries = f" (attempt {len(first.attempts)})" if len(first.attempts) > 1 else ""
         yield ["  ", (first.id, "strong"), (tries, "faint"), ": ", first.reason]
         yield from _quote(first.output, "    ")
+        yield from (["    ", line] for line in _advice(state.contracts.get(first.id)))
         if names:
             yield [(f"    {len(names):,} more like it: {some(names, listed)}", "faint")]
     yield from _more(len(contracts) - sum(map(len, shown)))
@@ -190,6 +207,9 @@ def _tallies(report: Report) -> Iterator[Row]:
 
 
 def _ending(report: Report, fault_output: str) -> Iterator[Row]:
+    if report.reason == UNDONE:
+        yield [f"Run {report.run_id} was ", ("undone", "good"), f": its changes are out of {report.project} again."]
+        return
     landed = [contract for contract in report.contracts if contract.status == "verified"]
     ended = report.finished or (time.time() if report.status == "running" else None)
     took = f" in {duration(ended - report.started)}" if ended else ""
@@ -214,14 +234,25 @@ def _command(verb: str, address: Sequence[str], *rest: str) -> str:
     return shlex.join(["mea", verb, *address, *rest])
 
 
-def _next_steps(report: Report, address: Sequence[str], *, gated: bool) -> Iterator[Row]:
+def _rebuild(report: Report, state: State) -> Iterator[tuple[str, str]]:
+    """What the setup builds is never applied, so the user's own copy falls behind when an input changes."""
+    setup = state.opened.plan.get("setup")
+    if setup and (report.applied or report.reason == UNDONE) and setup["run"].strip().isprintable():
+        from ...scheduler.paths import PathSet
+
+        inputs = PathSet(setup.get("inputs", ()))
+        if any(inputs.covers(path) for contract in report.contracts for path in contract.changed):
+            yield setup["run"].strip(), f"bring your own {some(setup['outputs'])} up to date"
+
+
+def _next_steps(report: Report, state: State, address: Sequence[str]) -> Iterator[Row]:
     failed = [
         contract
         for contract in report.contracts
         if contract.status in ("failed", "inconclusive") and report.status != "completed"
     ]
-    changed = report.tree != report.start_tree
-    steps: list[tuple[str, str]] = []
+    changed, gated = report.tree != report.start_tree, state.gated == state.head
+    steps = list(_rebuild(report, state))
     typable = (one.id for one in failed if one.id.isprintable() and not one.id.startswith("-"))
     if name := next(typable, None):
         steps.append((_command("logs", address, name), "all of its output"))

@@ -25,3 +25,14 @@ def test_a_long_each_does_not_hide_what_follows_it(project):
 
 def test_a_mistake_in_a_plan_exits_2(project):
     assert "'nobody'" in mea(project, "plan", plan_file(project, contract("a", "true", needs="nobody")), status=2).err
+
+
+def test_what_would_keep_a_run_from_starting_is_named(project, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    for keys in ({"mounts": "../absent"}, {"secrets": "OPENAI_API_KEY"}):
+        plan = plan_file(project, contract("a", "true", **keys))
+        refusal = document(project, "run", plan, "--accept-grants", status=2)["error"]
+        assert document(project, "plan", plan)["obstacle"] == refusal
+    assert "can't start here" in mea(project, "plan", plan).out
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up-key")
+    assert document(project, "plan", plan)["obstacle"] is None

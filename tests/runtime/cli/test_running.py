@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from commandline import MEA, PATIENCE, Terminal, document, mea, plan_file
+from outside import Outside
 from projects import Signal, contract
 
 GOOD = contract("good", "echo new > a", "a", "grep -q new a")
@@ -78,6 +79,35 @@ def test_map_takes_other_writes_several_paths_and_a_limit(project):
     assert sorted(path.name for path in project.path.glob("*.bak")) == ["a.bak", "b.bak"]
 
 
+def test_map_takes_full_paths_a_time_and_checks_that_write(project):
+    project.commit({"a.txt": "old\n", ".gitignore": "built\n"})
+    flags = ["--run", "echo new > {item}", "--check", "touch built", "--guard", "touch built", "--timeout", "2m"]
+    assert "read-only" in mea(project, "map", "a.txt", *flags, status=2).err
+    assert document(project, "map", project / "a.txt", *flags, "--scratch")["contracts"][0]["id"] == "map:a.txt"
+    assert "+new" in mea(project, "diff", "./a.txt").out and not (project / "built").exists()
+
+
+def test_a_fixer_that_exits_1_for_a_change_gets_advice(project):
+    assert "|| true" in mea(project, "run", plan_file(project, contract("a", "touch a; false", "a")), status=1).out
+    assert "|| true" not in mea(project, "run", plan_file(project, contract("a", "false", "a")), status=1).out
+
+
+def test_a_refused_host_is_named_when_the_audit_fails(project):
+    with Outside() as allowed, Outside() as other:
+        work = allowed.contract("x", checks="false") | {"run": f"curl --noproxy '' http://{other.host}/ || true"}
+        out = mea(project, "run", plan_file(project, work), "--accept-grants", status=1).out
+    assert "It was refused" in out and other.log == []
+
+
+def test_undo_says_so_and_a_changed_input_points_to_the_setup(project):
+    setup = {"run": "mkdir lib && cp a lib", "inputs": "a", "outputs": "lib"}
+    ran = mea(project.write({"a": "old"}), "run", plan_file(project, GOOD, setup=setup)).out
+    undone = mea(project, "undo").out
+    assert all("mkdir lib && cp a lib  # bring your own lib up to date" in out for out in (ran, undone))
+    assert "was undone" in undone and "Landed" not in undone and "mea apply" in undone
+    assert "undone" in mea(project, "cancel").out
+
+
 def test_like_failures_are_grouped_and_a_stopped_each_is_explained(project):
     project.write({f"f{n}.txt": "" for n in range(30)})
     flags = ["--run", "echo cannot parse {item}; false", "--check", "true", "-j", 1]
@@ -97,6 +127,7 @@ def test_like_failures_are_grouped_and_a_stopped_each_is_explained(project):
         (["run", "PLAN", "--sandbox", "none"], "none"),
         (["map", "*.py", "--run", "true"], "--check"),
         (["map", "*.py", "--run", "true", "--check", "true"], "matches no file"),
+        (["map", "*.py", "--run", "ruff format {}", "--check", "true"], "Write {item}"),
         (["report"], "no runs"),
         (["rnu"], "rnu"),
     ],
@@ -171,9 +202,14 @@ def imports(project, *arguments):
 
 def test_commands_import_only_what_they_use(project):
     heavy = {"rich", "ray", "pygit2"}
-    assert imports(project, "--help") & {*heavy, "pydantic", "asyncio", "typer"} == {"typer"}
+    assert imports(project, "--help") & {*heavy, "pydantic", "asyncio", "hashlib", "typer"} == {"typer"}
     assert not imports(project, "run", plan_file(project, GOOD)) & heavy
     assert not imports(project, "report") & {*heavy, "asyncio"}
+
+
+def test_help_is_also_a_command_and_shows_no_python(project):
+    out = mea(project, "help", "map").out
+    assert "Usage: mea map [OPTIONS] GLOB..." in out and "--no-apply" in out and "list[str]" not in out
 
 
 def test_version(project):

@@ -1,10 +1,34 @@
-"""The command that reclaims room."""
+"""The commands that look after a machine: its sandboxes, and the room that mea takes."""
 
 from typing import Annotated
 
 from typer import Argument, Option
 
 from . import flags, output
+
+
+def doctor(
+    sandbox: Annotated[
+        str, Option("--sandbox", metavar="bwrap|docker[:RUNTIME]", show_default=False, help="Examine only this one.")
+    ] = "auto",
+    image: flags.Image = None,
+    ray: Annotated[
+        str | None, Option("--ray", metavar="ADDRESS", help="Examine each node of a Ray cluster instead.")
+    ] = None,
+    as_json: flags.Json = False,
+) -> int:
+    """Test the sandboxes on this machine. Each failure comes with its remedy."""
+    from ...sandbox.backends import check_choice
+    from ..session import plain_errors
+    from .doctor import doctor_here
+
+    with plain_errors():
+        check_choice(sandbox)
+    if ray:
+        from .doctornodes import doctor_nodes
+
+        return doctor_nodes(ray, sandbox, image, as_json)
+    return doctor_here(sandbox, image, as_json)
 
 
 def gc(
@@ -56,5 +80,5 @@ def gc(
         freed, left = (
             ByteSize(number).human_readable(decimal=True, separator=" ") for number in (done.freed, done.size)
         )
-        output.show([*rows, [f"Freed {freed}; {left} in use."]])
+        output.show([*rows, [f"{left} in use." if dry_run else f"Freed {freed}; {left} in use."]])
     return 1 if folders and done.kept else 0
