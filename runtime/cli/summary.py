@@ -37,7 +37,7 @@ def summarise(folder: RunFolder, state: State, report: Report, *, everything: bo
     sections = [
         _landed(report, most),
         *(_unlanded(report, state, status, most) for status in _HEADINGS),
-        _dropped(report, most),
+        _dropped(report, state, most),
         _flaky(report, most),
         _effects(report, most),
         _task(report),
@@ -143,16 +143,26 @@ def _unlanded(report: Report, state: State, status: Status, most: int) -> Iterat
     yield from _more(len(contracts) - sum(map(len, shown)))
 
 
-def _dropped(report: Report, most: int) -> Iterator[Row]:
+def _dropped(report: Report, state: State, most: int) -> Iterator[Row]:
     writers: dict[tuple[str, ...], list[str]] = {}
+    installers = []
     for contract in report.contracts:
         if contract.attempts and (dropped := contract.attempts[-1].dropped):
-            writers.setdefault(tuple(dropped), []).append(contract.id)
+            from ..ignore import DEPENDENCIES
+
+            others = tuple(path for path in dropped if set(path.split("/")).isdisjoint(DEPENDENCIES))
+            if others:
+                writers.setdefault(others, []).append(contract.id)
+            if len(others) < len(dropped) and not state.opened.plan.get("setup"):
+                installers.append(contract.id)
     if writers:
         yield [("Dropped", "warn"), (" (ignored paths; to keep one, name it in `writes`)", "faint")]
         for paths, names in list(writers.items())[:most]:
             yield ["  ", some(names, 3), ": ", some(paths, most)]
         yield from _more(len(writers) - most)
+    if installers:
+        yield [("Not installed", "warn"), (" (dependency folders are thrown away; a [setup] builds them)", "faint")]
+        yield ["  ", some(installers, most)]
 
 
 def _flaky(report: Report, most: int) -> Iterator[Row]:

@@ -51,9 +51,10 @@ def test_a_failing_end_guard_shows_its_output_and_offers_no_apply(project):
 
 
 def test_dropped_paths_are_listed(project):
-    project.commit({".gitignore": "*.log\n"})
-    out = mea(project, "run", plan_file(project, contract("noisy", "touch a run.log", "a"))).out
-    assert "Dropped" in out and "noisy: run.log" in out
+    project.commit({".gitignore": "*.log\nnode_modules\n"})
+    noisy = contract("noisy", "touch a run.log; mkdir node_modules; touch node_modules/x", "a")
+    out = mea(project, "run", plan_file(project, noisy)).out
+    assert "Dropped" in out and "noisy: run.log\n" in out and "a [setup] builds them" in out
 
 
 def test_from_another_folder_the_next_steps_name_the_run(project, tmp_path):
