@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TypedDict, Unpack
 
 from . import inbox
+from .api import as_options
 from .errors import MeaError
 from .events import Asked, Ended
 from .home import RunFolder, find_run, project_root
@@ -47,11 +48,15 @@ def resume(
     project: ProjectPath = ".",
     *,
     failed: bool = False,
-    repeat: Sequence[str] = (),
+    repeat: str | Sequence[str] = (),
+    jobs: int | None = None,
+    ray: str | None = None,
     **budget: Unpack[Budget],
 ) -> Report:
     """Go on with a run, by default the project's latest. With `failed`, what did not land gets another turn."""
-    return _go_on(run_id, project, Resumption(failed=failed, repeat=tuple(repeat), budget=budget))
+    as_options({"jobs": jobs, "ray": ray, **budget})  # A wrong type in the ledger would make the run unreadable.
+    names = (repeat,) if isinstance(repeat, str) else tuple(repeat)
+    return _go_on(run_id, project, Resumption(failed=failed, repeat=names, jobs=jobs, ray=ray, budget=budget))
 
 
 def apply(

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec.structs import asdict
 
+from .errors import MeaError
 from .events import Amended, Answered, Data
 from .home import RunFolder
 
@@ -44,7 +45,10 @@ def post(folder: RunFolder, message: Message) -> Path:
     inbox = folder.path / "inbox"
     inbox.mkdir(exist_ok=True)
     draft = inbox / f"{time.time_ns()}-{os.getpid()}.new"
-    draft.write_bytes(msgspec.json.encode(message))
+    try:
+        draft.write_bytes(msgspec.json.encode(message))
+    except UnicodeEncodeError:
+        raise MeaError("The message is not UTF-8 text. Set your terminal to UTF-8, and type it again.") from None
     return draft.rename(draft.with_suffix(".json"))
 
 

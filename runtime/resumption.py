@@ -28,7 +28,7 @@ class Resumption:
     """Apply what is verified even though the run was all or nothing."""
     jobs: int | None = None
     ray: str | None = None
-    """Where to place the work from now on; '' for this machine."""
+    """Where to place the work from now on; 'none' for this machine."""
     budget: Mapping[str, Any] = field(default_factory=dict)
     """New values for the run's `max_` options."""
     amended: bool = False
@@ -53,8 +53,8 @@ class Resumption:
             "atomic": state.options.atomic and not self.partial,
         }
         if self.ray is not None:
-            changed["ray"] = self.ray or None
-            if self.ray in ("", "local"):
+            changed["ray"] = None if self.ray in ("", "none") else self.ray
+            if changed["ray"] in (None, "local"):
                 changed["jobs"] = changed["jobs"] or os.cpu_count() or 1
         return replace(state.options, **changed, **self.budget)
 

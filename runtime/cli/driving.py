@@ -35,7 +35,11 @@ def start(plan: Plan, project: str | Path, options: Options, limit: int | None =
 
 
 def go_on(folder: RunFolder, how: Resumption) -> tuple[RunFolder, State]:
-    return drive(project_root(folder.project), None, lambda session: session.resume(folder, how))
+    began = time.time()
+    _, state = drive(project_root(folder.project), None, lambda session: session.resume(folder, how))
+    if state.session_began < began:
+        output.tell([[(f"Run {folder.id} has nothing left to {how.purpose or 'resume'}.", "warn")]])
+    return folder, state
 
 
 def drive(root: Path, options: Options | None, work: Work) -> tuple[RunFolder, State]:

@@ -125,7 +125,7 @@ class PlainProgress:
             yield [f"Round {line.event.round}: ", (line.event.action, "note"), note]
         if isinstance(line.event, events.Resumed) and line.event.purpose == "run":
             self._ended = {name for name, record in state.contracts.items() if record.status not in OPEN}
-            yield [f"Run {opened.run_id} goes on: {len(state.landings):,} of {count(total, 'contract')} have landed"]
+            yield [f"Run {opened.run_id} goes on: {len(state.landings):,} of {count(total, 'contract')} landed so far"]
         for item in news(state, line):
             (self._ended.difference_update if item.status in OPEN else self._ended.update)(item.contracts)
             yield [f"[{len(self._ended):>{len(str(total))}}/{total}] ", *item.row()]

@@ -55,7 +55,7 @@ def resume(
         failed=failed,
         repeat=tuple(repeat or ()),
         jobs=jobs,
-        ray="" if ray == "none" else ray,
+        ray=ray,
         budget={name: value for name, value in budget.items() if value},
     )
     folder, state = go_on(_find(run, project), how)

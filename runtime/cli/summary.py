@@ -225,8 +225,9 @@ def _ending(report: Report, fault_output: str) -> Iterator[Row]:
     took = f" in {duration(ended - report.started)}" if ended else ""
     score = f"{len(landed):,} of {count(len(report.contracts), 'contract')} landed{took}"
     yield [f"Run {report.run_id} ", (report.status, style_of(report.status)), f": {score}."]
-    # The plain shortfall has been said.
-    if report.reason and report.reason != f"{count(len(report.contracts) - len(landed), 'contract')} did not land":
+    # The plain shortfall has been said, and a question comes with the command that answers it.
+    shortfall = f"{count(len(report.contracts) - len(landed), 'contract')} did not land"
+    if report.reason and report.reason not in (shortfall, *(question.text for question in report.questions)):
         yield [(report.reason[0].upper() + report.reason[1:].rstrip(".") + ".", "strong")]
         yield from _quote(fault_output, "  ")
     if report.branch and not report.applied:
@@ -259,7 +260,7 @@ def _next_steps(report: Report, state: State, address: Sequence[str]) -> Iterato
     failed = [
         contract
         for contract in report.contracts
-        if contract.status in ("failed", "inconclusive") and report.status != "completed"
+        if contract.status in ("failed", "inconclusive") and report.status != "completed" and report.reason != UNDONE
     ]
     changed, gated = report.tree != report.start_tree, state.gated == state.head
     steps = list(_rebuild(report, state))

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from commandline import Terminal, document, mea, plan_file
-from mea.runtime import answer, apply, resume, run_async, undo
+from mea.runtime import MeaError, answer, apply, resume, run_async, undo
 from mea.runtime.home import find_run
 from mea.runtime.report import load_report
 from outside import Outside
@@ -67,6 +67,15 @@ def test_if_the_checks_cannot_tell_it_is_not_repeated_until_the_user_says_so(pro
     assert outside.changes() == ["POST x"]
     assert resume(project=project.path, repeat=["x"]).status == "completed"
     assert len(outside.log) == 2 and len({key for *_, key in outside.log}) == 1 and outside.log[0][2]
+
+
+def test_a_wrong_setting_leaves_the_run_as_it_was(project, outside):
+    project.run(outside.contract("once", checks="false"))
+    for wrong in ({"max_cost": "5"}, {"jobs": -1}, {"faild": True}):
+        with pytest.raises(MeaError):
+            resume(project=project.path, failed=True, **wrong)
+    resume(project=project.path, repeat="once", jobs=1)
+    assert outside.changes() == ["POST once"] * 2
 
 
 @pytest.mark.parametrize(("idempotent", "times"), [(False, 1), (True, 3)])

@@ -69,7 +69,7 @@ def test_an_ordinary_user_upgrades_a_dirty_project_and_takes_it_back(tmp_path, s
         assert done.returncode == status, done.stdout + done.stderr
         return done.stdout
 
-    job = ["map", "toolz/*.py", "--check", "pyupgrade --py311-plus {item}", "--guard", "pytest -q", "--no-apply"]
+    job = ["map", "toolz/*.py", "--check", "python -c 'import toolz'", "--guard", "pytest -q", "--no-apply"]
     assert "|| true" in user(*job, "--run", "pyupgrade --py311-plus {item}", status=1)
     # `nth` needs a real sequence, so the second edit breaks the suite in one file.
     codemod = "pyupgrade --py311-plus {item} || true; sed -i s/Sequence/Iterable/ {item}"
@@ -80,6 +80,6 @@ def test_an_ordinary_user_upgrades_a_dirty_project_and_takes_it_back(tmp_path, s
     before = on_disk(project / "toolz")
     user("apply", status=1)
     upgraded = project.read("toolz/functoolz.py")
-    assert upgraded.startswith("# Mine.") and upgraded.endswith("# Later.\n") and "(object):" not in upgraded
+    assert upgraded.startswith("# Mine.") and upgraded.endswith("# Later.\n") and "\nclass curry:" in upgraded
     assert "was undone" in user("undo") and on_disk(project / "toolz") == before
     assert "Removed 2 runs" in user("gc", "--older-than", "0", "--force") and project.read("notes") == "mine"

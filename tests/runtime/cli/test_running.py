@@ -109,6 +109,18 @@ def test_undo_says_so_and_a_changed_input_points_to_the_setup(project):
     assert "undone" in mea(project, "cancel").out
 
 
+def test_a_command_with_nothing_left_to_do_says_so(project):
+    mea(project, "run", plan_file(project, GOOD, BAD), "--no-apply", status=1)
+    assert "nothing left to resume" in mea(project, "resume", status=1).err
+    assert ["nothing left" in mea(project, "apply", status=1).err for _ in "12"] == [False, True]
+
+
+def test_a_question_is_shown_once_and_a_garbled_answer_is_refused(project):
+    out = mea(project, "run", plan_file(project, GOOD | {"effect": "irreversible"}), status=3).out
+    assert out.lower().count("good can't be undone") == 1
+    assert "not UTF-8" in mea(project, "answer", "no, d\udce9j\udce0 fait", status=2).err
+
+
 def test_like_failures_are_grouped_and_a_stopped_each_is_explained(project):
     project.write({f"f{n}.txt": "" for n in range(30)})
     flags = ["--run", "echo cannot parse {item}; false", "--check", "true", "-j", 1]
