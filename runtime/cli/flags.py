@@ -52,7 +52,7 @@ Guards = Annotated[
 ]
 Scratch = Annotated[
     bool,
-    Option("--scratch", help="Give the checks and guards that are flags a throwaway writable tree, as for a build."),
+    Option("--scratch", help="`scratch = true` for the checks and guards given as flags, as a build needs."),
 ]
 
 

@@ -277,7 +277,10 @@ def _next_steps(report: Report, state: State, address: Sequence[str]) -> Iterato
         )
     partial = report.status in ("cancelled", "interrupted", "stopped")
     if changed and (gated or partial) and not (report.applied or report.branch) and report.status != "running":
-        steps.append((_command("apply", address), "write it to the project"))
+        if state.options.atomic and (report.status in ("failed", "stopped") or state.with_status(*_HEADINGS)):
+            steps.append((_command("apply", address, "--partial"), "write what landed to the project all the same"))
+        else:
+            steps.append((_command("apply", address), "write it to the project"))
     if (partial and report.reason != UNDONE) or (report.status == "blocked" and not gated):
         steps.append((_command("resume", address), "go on from here"))
     elif (failed or report.status == "blocked") and report.status != "running":

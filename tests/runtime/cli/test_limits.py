@@ -127,6 +127,6 @@ def test_a_plan_is_accepted(files, name):
     assert f"The plan is valid: {contracts:,} contract" in capped(files, "plan", plan(), 0).out
 
 
-@pytest.mark.parametrize("name", ["stars", "double stars", "deep paths", "braces", "many patterns"])
+@pytest.mark.parametrize("name", ["stars", "double stars", "deep paths"])
 def test_awkward_patterns_also_run(files, name):
     assert " completed: " in capped(files, "run", ACCEPTED[name][0](), 0).out

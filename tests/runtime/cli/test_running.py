@@ -39,8 +39,10 @@ def test_json_is_one_document_and_the_same_as_the_report(project):
 @pytest.mark.parametrize(("flag", "contracts", "status"), [("--no-apply", [GOOD], 0), ("--atomic", [GOOD, BAD], 1)])
 def test_an_unapplied_result_points_to_apply(project, flag, contracts, status):
     out = mea(project, "run", plan_file(project, *contracts), flag, status=status).out
-    assert "Not applied" in out and "mea apply" in out
-    assert not (project / "a").exists()
+    assert "Not applied" in out and not (project / "a").exists()
+    step = next(line for line in out.splitlines() if "mea apply" in line).partition("#")[0].split()
+    mea(project, *step[1:], status=status)
+    assert project.read("a") == "new\n"
 
 
 def test_a_failing_end_guard_shows_its_output_and_offers_no_apply(project):
