@@ -87,7 +87,7 @@ def news(state: State, line: events.Line) -> Iterator[News]:
             for landing in event.landings:
                 began = state.contracts[landing.contract].attempts[landing.attempt - 1].began
                 yield News([landing.contract], "verified", duration(line.at - began))
-        case events.Failed():
+        case events.Failed() if event.failure.cause != "interrupted":
             yield News([event.contract], event.status, event.failure.reason)
         case events.Evicted():
             for eviction in event.evictions:

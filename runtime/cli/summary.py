@@ -1,10 +1,12 @@
 """Tells a person what landed, what didn't and why, and what to type next."""
 
 import contextlib
+import re
 import shlex
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 from ..events import Evidence, Status
@@ -282,7 +284,8 @@ def _next_steps(report: Report, state: State, address: Sequence[str]) -> Iterato
         else:
             steps.append((_command("apply", address), "write it to the project"))
     if (partial and report.reason != UNDONE) or (report.status == "blocked" and not gated):
-        steps.append((_command("resume", address), "go on from here"))
+        raising = re.findall(r"mea resume (--[\w-]+) (N)", report.reason or "") if report.status == "stopped" else []
+        steps.append((_command("resume", address, *chain(*raising)), "go on from here"))
     elif (failed or report.status == "blocked") and report.status != "running":
         steps.append((_command("resume", address, "--failed"), "try again what did not land"))
     if steps:

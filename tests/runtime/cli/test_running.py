@@ -123,6 +123,12 @@ def test_a_question_is_shown_once_and_a_garbled_answer_is_refused(project):
     assert "not UTF-8" in mea(project, "answer", "no, d\udce9j\udce0 fait", status=2).err
 
 
+def test_after_a_budget_stop_the_next_step_raises_it(project):
+    plan = plan_file(project, {"id": "a", "goal": "Wait.", "checks": "true"})
+    done = mea(project, "run", plan, "--agent", "command", "--agent-command", "true", "--max-time", "0.001", status=1)
+    assert "  mea resume --max-time N  # go on" in done.out and "retrying" not in done.err
+
+
 def test_like_failures_are_grouped_and_a_stopped_each_is_explained(project):
     project.write({f"f{n}.txt": "" for n in range(30)})
     flags = ["--run", "echo cannot parse {item}; false", "--check", "true", "-j", 1]
