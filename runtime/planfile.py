@@ -38,7 +38,7 @@ def read_tables(path: str | os.PathLike[str]) -> Any:
     content = _read(source)
     try:
         if suffix == ".json":
-            return json.loads(content, object_pairs_hook=_without_repeats)
+            return json.loads(content, object_pairs_hook=without_repeats)
         if not _DEEP_KEY.search(content):
             import tomllib
 
@@ -75,7 +75,7 @@ def _read(source: str) -> bytes:
     return content
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     table: dict[str, Any] = {}
     for key, value in pairs:
         if key in table:
