@@ -3,7 +3,6 @@
 import math
 import os
 import signal
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -32,15 +31,11 @@ def batch(
         str | None, Option("--work", metavar="DIR", help="Where clones go. Default: NAME.work beside the file.")
     ] = None,
     failed: Annotated[bool, Option("--failed", help="Give the jobs that failed another turn.")] = False,
-    max_cost: Annotated[float | None, Option("--max-cost", metavar="USD", min=0, help="For all jobs.")] = None,
+    max_cost: Annotated[float | None, Option("--max-cost", metavar="DOLLARS", min=0, help="For all jobs.")] = None,
     max_tokens: Annotated[int | None, Option("--max-tokens", metavar="N", min=0, help="For all jobs.")] = None,
     max_time: Annotated[str | None, Option("--max-time", metavar="TIME", help="Such as 90m or 8h.")] = None,
-    jobs: flags.Jobs = None,
-    sandbox: flags.Sandbox = "auto",
-    image: flags.Image = None,
-    ray: flags.Ray = None,
-    no_apply: flags.NoApply = False,
-    atomic: flags.Atomic = False,
+    *,
+    running: flags.Running,
     accept_grants: flags.AcceptGrants = False,
     everything: flags.Everything = False,
     as_json: flags.Json = False,
@@ -54,7 +49,6 @@ def batch(
     import asyncio
 
     from .. import quantities
-    from ..api import as_options
     from ..batch.jobs import read_jobs
     from ..batch.results import Results
     from ..batch.running import Batch, Budget
@@ -62,21 +56,19 @@ def batch(
     if max_cost is not None and math.isnan(max_cost):
         raise MeaError("--max-cost is an amount of dollars, such as 25.")
     budget = Budget(max_cost, max_tokens, None if max_time is None else quantities.seconds(max_time))
-    options = as_options(
-        {"jobs": jobs, "sandbox": sandbox, "image": image, "ray": ray, "apply": not no_apply, "atomic": atomic}
-    )
+    options = running.options()
     entries, source = read_jobs(file), Path(os.path.abspath(file))
     clones = Path(work or source.with_suffix(".work")).resolve()
     kept = Results(Path(results or source.with_suffix(".results.jsonl")).resolve())
-    running = Batch(kept, options, source.parent, clones, lambda result: output.tell([_row(_cells(result))]))
+    whole = Batch(kept, options, source.parent, clones, lambda result: output.tell([_row(_cells(result))]))
     try:
-        left = running.admit(entries, _acceptor(accept_grants), failed)
+        left = whole.admit(entries, _acceptor(accept_grants), failed)
         cloning = f" Clones are in {clones}." if any(getattr(entry, "git", None) for entry in entries) else ""
         output.tell([[f"{count(len(entries), 'job')}, {left:,} to run.{cloning}"]])
-        cancelled = asyncio.run(_run(running, budget))
+        cancelled = asyncio.run(_run(whole, budget))
     finally:
-        kept.close(running.now.values())
-    found = list(running.now.values())
+        kept.close(whole.now.values())
+    found = list(whole.now.values())
     if as_json:
         output.show_json({"results": str(kept.path), "jobs": [result.model_dump() for result in found]})
     output.tell([[]])
@@ -89,20 +81,19 @@ def _acceptor(accept_all: bool) -> "Callable[[str, Grants], bool]":
     answers: dict[Grants, bool] = {}
 
     def accepts(job: str, grants: "Grants") -> bool:
-        if grants not in answers and not accept_all and os.isatty(0) and sys.stderr.isatty():
-            output.tell([[(f"Job {job} asks for:", "warn")], *([f"  {line}"] for line in grants.lines())])
-            print("Accept these for each job that asks for the same? [y/N] ", end="", file=sys.stderr, flush=True)
-            answers[grants] = sys.stdin.buffer.readline().strip().lower() in (b"y", b"yes")
+        if grants not in answers and not accept_all:
+            asked: list[output.Row] = [[(f"Job {job} asks for:", "warn")], *([f"  {line}"] for line in grants.lines())]
+            answers[grants] = output.confirm("Accept these for each job that asks for the same?", *asked)
         return answers.get(grants, accept_all)
 
     return accepts
 
 
-async def _run(running: "Batch", budget: "Budget") -> bool:
+async def _run(whole: "Batch", budget: "Budget") -> bool:
     """Returns whether it was cancelled."""
     import asyncio
 
-    task = asyncio.ensure_future(running.run(budget))
+    task = asyncio.ensure_future(whole.run(budget))
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
     await asyncio.wait([task])

@@ -11,7 +11,7 @@ from . import output
 
 def image(
     action: Annotated[Literal["build"], Argument(metavar="build")],
-    name: Annotated[str, Argument(metavar="NAME", help="base, agents or ray.")] = "base",
+    name: Annotated[str, Argument(metavar="[NAME]", help="base, agents or ray.")] = "base",
     base: Annotated[
         str | None, Option("--base", metavar="IMAGE", help="An image of the Debian family to build mea-base on.")
     ] = None,
