@@ -19,6 +19,7 @@ A step is `(kind, target, detail)`:
 import errno
 import os
 import stat
+import time
 
 from . import kernel
 from .kernel import NO_DEVICES, NO_SUID, READ_ONLY
@@ -28,6 +29,7 @@ Step = tuple[str, str, str]
 STAGE = "/sys"
 """Where the root is assembled, in the launcher's own namespace: a folder that is always there and holds no source."""
 
+_PATIENCE = 30
 _SAFE = NO_SUID | NO_DEVICES
 _BINDS = {"ro": _SAFE | READ_ONLY, "rw": _SAFE, "device": NO_SUID | READ_ONLY}
 _FILE_SYSTEMS = {
@@ -94,8 +96,20 @@ def build(steps: list[Step], *, new_root: bool) -> None:
             culprit = str(error.filename).removeprefix(STAGE)
             raise OSError(f"could not mount {target}: {culprit}: {reason}") from error
     if new_root:
-        with Handles() as handles:
-            kernel.restrict(handles.open(STAGE), READ_ONLY, recursive=False)
+        _seal()
+
+
+def _seal() -> None:
+    """Another lane's child may hold one of the new files open for writing, until it has started its program."""
+    with Handles() as handles:
+        root, deadline = handles.open(STAGE), time.monotonic() + _PATIENCE
+        while True:
+            try:
+                return kernel.restrict(root, READ_ONLY, recursive=False)
+            except OSError as error:
+                if error.errno != errno.EBUSY or time.monotonic() > deadline:
+                    raise
+            time.sleep(0.001)
 
 
 def _made_node(path: str, source: str, handles: Handles) -> bool:
