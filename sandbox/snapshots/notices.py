@@ -1,13 +1,14 @@
 """Linux's notices of where a command has been, so that only those folders of a large copy need a look.
 
-Each file has a watch of its own: a folder's watch misses a write through a hard link in another folder.
+A folder's watch misses a write through a hard link in another folder. So either each file has a watch of its own, or
+any new name calls for a look everywhere. The first suits a project, and the second a dependency folder, which is larger and
+seldom written.
 """
 
 import contextlib
 import ctypes
 import os
 import struct
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,32 +18,44 @@ _OF_FOLDER = _ATTRIB | _MOVED | _CREATE | _DELETE | _DONT_FOLLOW
 _OF_FILE = _MODIFY | _ATTRIB | _OPEN | _DONT_FOLLOW
 """A write through a memory map gives no notice, but the opening before it does."""
 _EVENT = struct.Struct("iI4xI")
+_LOCAL = (0xEF53, 0x58465342, 0x9123683E, 0x2FC12FC1, 0xF2F52010, 0x01021994, 0x794C7630)
+"""ext4, XFS, Btrfs, ZFS, F2FS, tmpfs and overlay. What another machine writes to a shared disk gives no notice."""
+
+_MOST_OPEN = 40
+"""A third of what Linux allows a user by default."""
 
 _LIBC = ctypes.PyDLL(None, use_errno=True)
-_LOCK = threading.Lock()
-_HELD: dict["Notices", int] = {}
+_OPEN_NOTICES: list["Notices"] = []
+
+
+def _is_local(folder: str) -> bool:
+    found = (ctypes.c_long * 32)()
+    return _LIBC.statfs(os.fsencode(folder), found) == 0 and found[0] & 0xFFFFFFFF in _LOCAL
 
 
 class Notices:
     """Once it has missed anything it closes, and knows nothing from then on."""
 
-    def __init__(self, root: str, size: int) -> None:
-        """`size` is about the number of paths to come."""
-        self._root, self._handle = root, -1
+    def __init__(self, root: str, *, each_file: bool) -> None:
+        self._root, self._each_file, self._handle = root, each_file, -1
         self._folders: dict[int, str] = {}
-        with _LOCK, contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):
             # The user's other programs draw on the same allowance.
-            if sum(_HELD.values()) + size <= int(Path("/proc/sys/fs/inotify/max_user_watches").read_text()) // 3:
-                self._handle, _HELD[self] = _LIBC.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC), size
+            self._allowance = int(Path("/proc/sys/fs/inotify/max_user_watches").read_text()) // 3
+            if len(_OPEN_NOTICES) < _MOST_OPEN and _is_local(root):
+                self._handle = _LIBC.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        if self._handle >= 0:
+            _OPEN_NOTICES.append(self)
         self.add("", is_folder=True)
 
     def add(self, path: str, *, is_folder: bool) -> None:
-        if self._handle >= 0:
-            name = os.fsencode(f"{self._root}/{path}")
-            if (watch := _LIBC.inotify_add_watch(self._handle, name, _OF_FOLDER if is_folder else _OF_FILE)) < 0:
-                self.close()
-            else:
-                self._folders[watch] = path if is_folder else path.rpartition("/")[0]
+        if self._handle < 0 or not (is_folder or self._each_file):
+            return
+        kinds = (_OF_FOLDER if is_folder else _OF_FILE) if self._each_file else _OF_FOLDER | _OF_FILE
+        watch = _LIBC.inotify_add_watch(self._handle, os.fsencode(f"{self._root}/{path}"), kinds)
+        self._folders[watch] = path if is_folder else path.rpartition("/")[0]
+        if watch < 0 or (watch % 256 == 0 and sum(len(one._folders) for one in _OPEN_NOTICES) > self._allowance):
+            self.close()
 
     def _events(self) -> Iterator[tuple[str, int, bytes]]:
         with contextlib.suppress(BlockingIOError):
@@ -59,8 +72,8 @@ class Notices:
         for _ in self._events():
             pass
 
-    def take(self) -> tuple[set[str], set[str]] | None:
-        """Since `clear`: the folders in which anything may have changed, and the folders that were moved or removed."""
+    def take(self) -> tuple[set[str] | None, set[str]]:
+        """Since `clear`: the folders with a change in them (None if any may be), and those moved or removed."""
         visited, replaced, seen = set(), set(), 0
         for folder, kinds, name in self._events():
             visited.add(folder)
@@ -69,12 +82,11 @@ class Notices:
                 replaced.add(os.path.join(folder, os.fsdecode(name.rstrip(b"\0"))))
         if seen & _OVERFLOW:
             self.close()
-        # What another machine writes to a shared disk gives no notice, so silence proves nothing.
-        return (visited, replaced) if self._handle >= 0 and seen & ~_OPEN else None
+        return visited if self._handle >= 0 and (self._each_file or not seen & _CREATE) else None, replaced
 
     def close(self) -> None:
-        with _LOCK:
-            _HELD.pop(self, None)
         if self._handle >= 0:
+            _OPEN_NOTICES.remove(self)
             os.close(self._handle)
             self._handle = -1
+        self._folders.clear()

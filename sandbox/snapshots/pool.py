@@ -14,7 +14,8 @@ from ..store import EMPTY
 from ..trees import Trees
 from .base import Base
 from .capture import Capture, Skip, capture
-from .copy import LARGE, CopySlot, Mirror
+from .copy import LARGE, CopySlot
+from .mirror import Mirror
 from .overlay import OverlaySlot, clear_scratch, make_scratch
 from .repository import OBJECTS
 from .scratch import Scratch
@@ -75,7 +76,7 @@ class Snapshots:
         self._empty_base: Base | None = None
         self._idle: defaultdict[tuple[type[Slot], Base], list[Slot]] = defaultdict(list)
         self._idle_layers: defaultdict[str, list[Mirror | str]] = defaultdict(list)
-        self._large: list[CopySlot] = []
+        self._watched: list[CopySlot | Mirror] = []
         self._numbers = itertools.count()
         self._lock = threading.Lock()
         self._scratch = Scratch(folder)
@@ -137,7 +138,7 @@ class Snapshots:
                 return idle.pop(next((n for n, slot in enumerate(idle) if tree in (slot.tree, slot.left)), -1))
         slot = kind(self._trees, base, self._scratch.path / str(next(self._numbers)))
         if isinstance(slot, CopySlot) and base.size >= LARGE:
-            self._large.append(slot)
+            self._watched.append(slot)
             slot.fill(self._scratch.lock)
         return slot
 
@@ -147,7 +148,8 @@ class Snapshots:
                 return idle.pop()
         folder = self._scratch.path / str(next(self._numbers))
         if not self._overlay:
-            return Mirror(source, str(folder / "files"))
+            self._watched.append(mirror := Mirror(source, str(folder / "files")))
+            return mirror
         folder.mkdir()
         return str(folder)
 
@@ -155,6 +157,6 @@ class Snapshots:
         for base in (self._base, self._empty_base):
             if base:
                 base.close()
-        for slot in self._large:
-            slot.close()
+        for copy in self._watched:
+            copy.close()
         self._scratch.close()
