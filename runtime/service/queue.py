@@ -21,7 +21,7 @@ MAX_WAITING = 10_000
 MAX_LAUNCHES = 4
 """A run whose driver dies this often is left for a person to resume."""
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.02
 
 
 class Queue:

@@ -1,6 +1,7 @@
 """A run's ledger as server-sent events. It polls the file, since the driver may be any process."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 
 from ..errors import MeaError
@@ -11,8 +12,8 @@ from .reading import events_after
 
 _AT_ONCE = 500
 _POLL_SECONDS = 0.2
-_QUIET_POLLS = 75
-"""After this many without an event, a comment keeps proxies from closing the stream."""
+_QUIET_SECONDS = 15
+"""After this long without an event, a comment keeps proxies from closing the stream."""
 
 
 async def events(desk: Desk, folder: RunFolder, seq: int) -> AsyncIterator[bytes]:
@@ -23,20 +24,22 @@ async def events(desk: Desk, folder: RunFolder, seq: int) -> AsyncIterator[bytes
         return desk.catalogue.is_active(folder), events_after(folder, seq, _AT_ONCE)
 
     yield b"retry: 1000\n\n"
-    quiet = 0
+    began = spoke = time.monotonic()
     while not desk.closing.is_set():
         try:
             active, rows = await asyncio.to_thread(look)
         except MeaError:
             active, rows = False, []
         if rows:
-            seq, quiet = rows[-1][0], 0
+            seq, spoke = rows[-1][0], time.monotonic()
             yield b"".join(b"id: %d\ndata: %s\n\n" % row for row in rows)
         elif not active:
             if folder.path.exists():
                 yield b"event: end\ndata: %s\n\n" % encode(await asyncio.to_thread(desk.catalogue.describe, folder))
             return
-        elif (quiet := quiet + 1) % _QUIET_POLLS == 0:
+        elif time.monotonic() - spoke > _QUIET_SECONDS:
+            spoke = time.monotonic()
             yield b":\n\n"
         if len(rows) < _AT_ONCE:
-            await asyncio.sleep(_POLL_SECONDS)
+            # Often at first, so that waiting adds little to a short run.
+            await asyncio.sleep(min(0.02 + (time.monotonic() - began) / 40, _POLL_SECONDS))
