@@ -1,8 +1,8 @@
 """Linux's notices of where a command has been, so that only those folders of a large copy need a look.
 
 A folder's watch misses a write through a hard link in another folder. So either each file has a watch of its own, or
-any new name calls for a look everywhere. The first suits a project, and the second a dependency folder, which is larger and
-seldom written.
+any new name calls for a look everywhere. The first suits a project, and the second a dependency folder, which is
+larger and seldom written.
 """
 
 import contextlib
