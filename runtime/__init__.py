@@ -10,9 +10,9 @@ if TYPE_CHECKING:
     from .api import run, run_async
     from .control import amend, answer, apply, cancel, resume, undo
     from .errors import MeaError
-    from .plan import Check, Contract, Guard, Plan, Secret, Setup, Task
-    from .planfile import load_plan
-    from .reportmodels import Report
+    from .plans.file import load_plan
+    from .plans.models import Check, Contract, Guard, Plan, Secret, Setup, Task
+    from .reports.models import Report
 
 __all__ = [
     "Check",
@@ -35,11 +35,12 @@ __all__ = [
     "undo",
 ]
 
-_MODULES = {"run": "api", "run_async": "api", "MeaError": "errors", "load_plan": "planfile", "Report": "reportmodels"}
+_MODULES = {"MeaError": "errors", "load_plan": "plans.file", "Report": "reports.models"}
+_MODULES |= dict.fromkeys(("run", "run_async"), "api")
 _MODULES |= dict.fromkeys(("amend", "answer", "apply", "cancel", "resume", "undo"), "control")
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f".{_MODULES.get(name, 'plan')}", __name__), name)
+    return getattr(importlib.import_module(f".{_MODULES.get(name, 'plans.models')}", __name__), name)

@@ -8,11 +8,11 @@ from ..sandbox.backends import open_sandbox
 from ..sandbox.protocol import Sandbox
 from .errors import MeaError
 from .events import Options
-from .expand import Item
 from .grants import granted_mounts, is_below
 from .home import home
-from .placeholders import PLACEHOLDER
-from .plan import Contract, Plan
+from .plans.expand import Item
+from .plans.models import Contract, Plan
+from .plans.placeholders import PLACEHOLDER
 from .secrets import api_for, keys_for
 from .views import host_paths
 

@@ -10,10 +10,10 @@ from .errors import MeaError
 from .events import Options
 from .grants import require
 from .home import project_root
-from .plan import Plan
-from .planfile import load_plan, parse_plan
-from .report import load_report
-from .reportmodels import Report
+from .plans.file import load_plan, parse_plan
+from .plans.models import Plan
+from .reports.models import Report
+from .reports.report import load_report
 from .session import Observer, Session
 from .tasks import run_blocking
 
@@ -83,8 +83,8 @@ async def run_async(plan: PlanSource, project: str | os.PathLike[str] = ".", **s
     if isinstance(plan, str | os.PathLike):
         remedy = "If you trust it with them, pass `accept_grants=True`."
         require(loaded, root, os.fspath(plan), lambda _: settings.get("accept_grants") is True, remedy)
-    session = Session(root, options, settings.get("observer"))
-    await session.start(loaded, settings.get("limit"))
+    session = Session(root, settings.get("observer"))
+    await session.start(loaded, options, settings.get("limit"))
     assert session.folder
     return load_report(session.folder, session.state)
 

@@ -13,7 +13,7 @@ from .effects import approval_for, inquire, review_of
 from .events import Executed, Execution, Failed, Failure, Observed, Skipped, Started
 from .jobs import execution_of
 from .mergequeue import MergeQueue
-from .plan import Contract
+from .plans.models import Contract
 from .retry import is_unrepeatable, status_after
 from .state import Attempt
 from .views import WriteSetError

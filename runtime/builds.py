@@ -20,7 +20,7 @@ from ..sandbox.protocol import Limits, SandboxError, Stop
 from ..sandbox.store import EMPTY
 from ..sandbox.trees import FOLDER, Trees
 from ..scheduler.paths import PathSet, normalize
-from .ignore import DEPENDENCIES
+from .folder.ignore import DEPENDENCIES
 from .selection import select
 
 _MANIFEST = "package.json"

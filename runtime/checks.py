@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..sandbox.protocol import Limits, Outcome
 from .events import Verdict
-from .plan import Check, Contract, Limited
+from .plans.models import Check, Contract, Limited
 from .views import Scope
 from .wording import quoted
 

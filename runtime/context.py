@@ -16,7 +16,7 @@ from .errors import MeaError
 from .events import Execution
 from .jobs import Jobs, execution_of
 from .ledger import Ledger, digest
-from .plan import Contract, Plan
+from .plans.models import Contract, Plan
 from .reuse import Reuse
 from .state import State
 from .views import Scope, Views
@@ -84,6 +84,10 @@ class Context:
     @property
     def state(self) -> State:
         return self.ledger.state
+
+    def lasting_checks(self) -> list[BoundCheck]:
+        """Those of the landed contracts that must still hold at the end."""
+        return self.rules.lasting(landing.contract for landing in self.state.landings)
 
     @property
     def places(self) -> int:

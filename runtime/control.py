@@ -12,8 +12,8 @@ from .errors import MeaError
 from .events import Asked, Ended
 from .home import RunFolder, find_run, project_root
 from .ledger import Ledger, read_state
-from .report import load_report
-from .reportmodels import Report
+from .reports.models import Report
+from .reports.report import load_report
 from .resumption import Resumption
 from .session import Observer, Session
 from .state import State
@@ -34,7 +34,7 @@ class Budget(TypedDict, total=False):
 
 
 async def go_on(folder: RunFolder, how: Resumption, observer: Observer | None = None) -> Report:
-    session = Session(project_root(folder.project), observer=observer)
+    session = Session(project_root(folder.project), observer)
     await session.resume(folder, how)
     return load_report(folder, session.state)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..sandbox.files import remove
 from .home import RunFolder
 from .ledger import read_log
-from .reportmodels import ContractReport, Report
+from .reports.models import ContractReport, Report
 from .wording import tail
 
 OPENING = (

@@ -7,8 +7,8 @@ from .attempt import attempt
 from .audit import Auditor
 from .context import Context
 from .events import Failed, Failure, Skipped
-from .expand import job_for
 from .mergequeue import MergeQueue
+from .plans.expand import job_for
 from .retry import likeness
 from .roles.budget import OutOfBudgetError, left
 from .state import OPEN, Record

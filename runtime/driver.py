@@ -6,14 +6,14 @@ from .audit import Auditor
 from .blame import first_broken
 from .checks import BoundCheck, bind
 from .context import Context
-from .delivery import NotAppliedError, apply, learn_outcome, undo
 from .dispatch import Dispatcher
 from .effects import compensate
 from .errors import MeaError
 from .events import Failure, Gated, RunStatus, Stage
+from .folder.delivery import NotAppliedError, apply, learn_outcome, undo
+from .folder.project import Project
 from .gate import gate
 from .history import evict, relaid
-from .project import Project
 from .roles.budget import OutOfBudgetError
 from .state import OPEN, State
 from .views import Scope
@@ -112,7 +112,7 @@ async def _deliver(context: Context, auditor: Auditor, project: Project, stopped
     owing = await compensate(context)
     if has_result and not withheld:
         if state.branch:
-            from .branch import write_branch
+            from .folder.branch import write_branch
 
             await write_branch(context, project, state.branch)
         elif state.options.apply or state.purpose == "apply":

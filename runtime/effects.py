@@ -7,7 +7,7 @@ from .audit import Auditor
 from .context import Context
 from .events import Asked, Compensated, Compensating, Failure
 from .ledger import digest
-from .plan import Contract
+from .plans.models import Contract
 from .selection import select
 from .state import Attempt, Question, Record
 from .wording import quoted, some

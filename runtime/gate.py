@@ -14,7 +14,7 @@ async def gate(context: Context, auditor: Auditor, *, guards_only: bool = False)
     """Whether the head passes. If not, the culprits are evicted, and the new head passes the guards."""
     rules = context.rules
     auditor.expire()
-    lasting = [] if guards_only else rules.lasting(landing.contract for landing in context.state.landings)
+    lasting = [] if guards_only else context.lasting_checks()
     culprits = await _culprits(context, auditor, [*rules.guards, *lasting])
     passed = not culprits
     while culprits:

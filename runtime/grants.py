@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 from ..sandbox.gateway.hosts import Allowlist, address
 from .errors import MeaError
 from .home import make_project_state, project_state
-from .placeholders import PLACEHOLDER, fill_text, values_for
-from .plan import Contract, Plan
+from .plans.models import Contract, Plan
+from .plans.placeholders import PLACEHOLDER, fill_text, values_for
 from .secrets import api_for
 
 if TYPE_CHECKING:

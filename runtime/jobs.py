@@ -13,12 +13,12 @@ from .builds import Recipe
 from .checks import BoundCheck, limits_of
 from .errors import MeaError
 from .events import Execution, Options, Survey, Verdict
+from .folder.ignore import IgnoreRules
 from .hints import hint
-from .ignore import IgnoreRules
-from .plan import Contract, Plan, Setup
+from .plans.models import Contract, Plan, Setup
 from .secrets import keys_for
 from .views import Scope
-from .wording import quoted, some, tail
+from .wording import ends, quoted, some
 from .worker import Job, Result, Site
 
 _SHELL_SECONDS = 7 * 24 * 3600
@@ -47,7 +47,7 @@ class Jobs:
         if result.in_setup:
             raise MeaError(
                 f"On the project as it is, {self._setup_fault(result)}.\n"
-                f"Nothing was run. The setup sees only its `inputs`.\n\n{tail(result.outcome.output, 40)}"
+                f"Nothing was run. The setup sees only its `inputs`.\n\n{ends(result.outcome.output)}"
             )
 
     def for_executor(self, command: str, contract: Contract, scope: Scope, view: View, env: Mapping[str, str]) -> Job:

@@ -49,7 +49,7 @@ def encode(value: object) -> bytes:
         return json.dumps(msgspec.to_builtins(value)).encode()
 
 
-def _decode(data: bytes, kind: type[D]) -> D:
+def decode(data: bytes, kind: type[D]) -> D:
     try:
         return msgspec.json.decode(data, type=kind)
     except msgspec.DecodeError:
@@ -96,10 +96,10 @@ def replay(path: Path) -> tuple[State, int, bytes]:
             raise DamagedLedgerError(path, f"event {seq} was changed or is out of order")
         if seq == at and isinstance(saved, bytes) and seal == _chain(last + _STATE_SHAPE, saved):
             with contextlib.suppress(ValueError):
-                state, folded = _decode(saved, State), seq
+                state, folded = decode(saved, State), seq
     for seq, data, _ in rows[folded:]:
         try:
-            state = fold(state, _decode(data, Line))
+            state = fold(state, decode(data, Line))
         except (IllegalMoveError, ValueError) as error:
             raise DamagedLedgerError(path, f"event {seq} is not valid ({error})") from None
     if state is None or len(rows) != tip:
@@ -111,13 +111,8 @@ def read_state(path: Path) -> State:
     return replay(path)[0]
 
 
-def read_lines(path: Path, after: int = 0) -> list[tuple[int, Line]]:
-    """The events after the one numbered `after`, with their numbers."""
-    return [(seq, _decode(data, Line)) for seq, data in read_encoded(path, after, -1)]
-
-
 def read_encoded(path: Path, after: int, most: int) -> list[tuple[int, bytes]]:
-    """`read_lines`, as the JSON that is stored."""
+    """The stored JSON of the events after the one numbered `after`, with their numbers."""
     with _reading(path) as db:
         query = "SELECT seq, CAST(line AS BLOB) FROM events WHERE seq > ? ORDER BY seq LIMIT ?"
         return db.execute(query, (after, most)).fetchall()
@@ -182,6 +177,8 @@ class Ledger:
         parent = (record and record.last_event) or (state.last_event if state else None)
         line = Line(id=event_id, parent=parent, role=event.role, at=time.time(), event=event)
         data = encode(line)
+        if event.role == "user":
+            decode(data, Line)  # A caller's value of the wrong type would leave the whole ledger unreadable.
         self.state = fold(state, line)
         self._ids.add(event_id)
         self._seq, self._hash = self._seq + 1, _chain(self._hash, data)

@@ -118,8 +118,7 @@ class MergeQueue:
         state = self._context.state
         attempts = (attempt for entry in batch for attempt in state.contracts[entry.contract].attempts)
         keys = {attempt.failure.check for attempt in attempts if attempt.failure and attempt.failure.check}
-        landed = (landing.contract for landing in state.landings)
-        return [check for check in self._context.rules.lasting(landed) if check.key in keys] if keys else []
+        return [check for check in self._context.lasting_checks() if check.key in keys] if keys else []
 
     async def _blame(
         self, batch: list[_Entry], trees: list[str], failing: dict[BoundCheck, int]

@@ -29,9 +29,9 @@ def seconds(text: str) -> float:
 
 
 def size(text: str) -> int:
-    from . import planvalues
+    from .plans import values
 
     try:
-        return planvalues.size(text)
+        return values.size(text)
     except ValueError:
         raise MeaError(f"{text[:40]!r} is not a size. Write it like 500M or 20G.") from None

@@ -83,7 +83,7 @@ class Resumption:
             if not state.landings:
                 raise MeaError(f"Nothing has landed in run {run}, so there is nothing to apply.")
             if self.branch:
-                from .branch import require_free
+                from .folder.branch import require_free
 
                 require_free(Path(state.opened.project), self.branch)
             return bool(self.branch) or not state.applied or state.status == "running"

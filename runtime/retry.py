@@ -7,7 +7,7 @@ from .events import Cause, Failure
 from .state import Record
 
 if TYPE_CHECKING:
-    from .plan import Contract
+    from .plans.models import Contract
 
 RERUNS = 3
 """How often a contract runs again for each of the causes that are not its own fault."""

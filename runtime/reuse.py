@@ -13,7 +13,7 @@ from ..sandbox.trees import Trees
 from ..scheduler.paths import PathSet
 from .events import Data, Evidence
 from .ledger import digest
-from .plan import Contract, Plan
+from .plans.models import Contract, Plan
 from .state import Record, State
 from .views import Scope
 

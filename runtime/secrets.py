@@ -8,7 +8,7 @@ from ..sandbox.gateway.mask import SHORTEST
 from .errors import MeaError
 
 if TYPE_CHECKING:
-    from .plan import Plan
+    from .plans.models import Plan
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +55,7 @@ def api_for(name: str, plan: "Plan") -> Api | None:
 
 
 def _users_upstream(variable: str) -> str | None:
-    from .planvalues import url
+    from .plans.values import url
 
     try:
         return url(value) if (value := os.environ.get(variable)) else None

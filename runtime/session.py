@@ -14,26 +14,25 @@ from ..sandbox.snapshots import Draft
 from ..sandbox.store import Store, StoreError
 from ..sandbox.trees import Trees
 from ..scheduler.placement import Embedded, Placement
-from . import git, inbox, livelogs
+from . import inbox, livelogs
 from .admission import admit, choose_sandbox
-from .context import Context, Rules
-from .delivery import holding
+from .context import Context
 from .driver import Ending, drive
 from .errors import MeaError
-from .events import Ended, Line, Opened, Options, Planned, Resumed, RunStatus, Survey
-from .expand import Item
+from .events import Ended, Line, Options, RunStatus
+from .folder.delivery import holding
+from .folder.project import Project, Scan
+from .folder.survey import scan_for, survey
 from .home import RunFolder, home, make_project_state
-from .jobs import Jobs
 from .ledger import Ledger
-from .plan import Plan
-from .project import Project, Scan
-from .resumption import Resumption, retries, surroundings
+from .outset import Ground, Outset
+from .plans.expand import Item
+from .plans.models import Plan
+from .resumption import Resumption
 from .roles.budget import with_budget
 from .state import State
-from .survey import for_ledger, scan_for, survey
 from .tasks import task_group, to_completion
-from .terms import for_storing, rekeyed, restored_plan, terms_for
-from .views import Views
+from .terms import restored_plan
 from .worker import Job, Result, Site, Worker
 
 Observer = Callable[[State, list[Line]], None]
@@ -60,18 +59,12 @@ def plain_errors() -> Iterator[None]:
 class Session:
     """One process's time as the driver of one run. A cancellation of `start` or `resume` is recorded, then raised."""
 
-    def __init__(
-        self,
-        root: Path,
-        options: Options | None = None,
-        observer: Observer | None = None,
-        pool: asyncio.Semaphore | None = None,
-    ) -> None:
-        """`options` are for `start`. Sessions with one `pool` run no more jobs between them than it has places."""
+    def __init__(self, root: Path, observer: Observer | None = None, pool: asyncio.Semaphore | None = None) -> None:
+        """Sessions with one `pool` run no more jobs between them than it has places."""
         self._pool = pool
         self.folder: RunFolder | None = None
         self.state: State | None = None
-        self._root, self._options, self._observer = root, options, observer
+        self._root, self._observer = root, observer
         self._resources = contextlib.ExitStack()
         # Given up last, so that a run with no driver has no sandbox either.
         self._ownership = self._resources.enter_context(contextlib.ExitStack())
@@ -82,17 +75,21 @@ class Session:
         self._resources.callback(self._trees.store.close)
         self._project = Project(root, self._trees, self._home, skip=home())
 
-    async def start(self, plan: Plan, limit: int | None = None, folder: RunFolder | None = None) -> None:
+    async def start(
+        self, plan: Plan, options: Options, limit: int | None = None, folder: RunFolder | None = None
+    ) -> None:
         """Import the project and run the plan, as a new run or in an empty `folder` made for it."""
-        options = self._options
-        assert options
         options = with_budget(options, plan)
         with plain_errors(), self._resources:
             sandbox, (scan, items) = await self._import(
                 plan, options, lambda opening: self._survey(plan, options, limit, opening)
             )
             folder = self._own(folder or RunFolder.create(self._home))
-            await self._drive(await to_completion(lambda: self._open(folder, plan, options, sandbox, scan, items)))
+            ground, ledger = Ground(self._root, self._trees, sandbox, plan, items), self._ledger(folder)
+            context = await to_completion(
+                lambda: self._begin(sandbox, ground.new_run(folder.id, options, scan), ledger)
+            )
+            await self._drive(context)
 
     async def resume(self, folder: RunFolder, how: Resumption) -> None:
         """Go on from the ledger, with the run's own settings."""
@@ -110,7 +107,8 @@ class Session:
                 options,
                 lambda _: scan_for(self._project, plan, plan.contracts, state.managed) if adopts else None,
             )
-            context = await to_completion(lambda: self._reopen(ledger, how, plan, sandbox, scan, items))
+            ground = Ground(self._root, self._trees, sandbox, plan, items)
+            context = await to_completion(lambda: self._begin(sandbox, ground.later_session(state, how, scan), ledger))
             await self._drive(context, scan and scan.tree)
 
     async def _import(self, plan: Plan, options: Options, read: Callable[[Future[Sandbox]], T]) -> tuple[Sandbox, T]:
@@ -141,68 +139,14 @@ class Session:
                 draft.finish(scan.tree)
         return scan, items
 
-    def _open(
-        self, folder: RunFolder, plan: Plan, options: Options, sandbox: Sandbox, scan: Scan, items: list[Item]
-    ) -> Context:
-        found = for_ledger(scan)
-        rules = self._rules(folder.id, plan, items, scan.tree, found)
-        jobs = Jobs(plan, options, str(self._root), scan.tree, found)
-        placement = self._placement(options, sandbox, jobs.site)
-        ledger = self._ledger(folder)
-        opened = Opened(
-            tree=scan.tree,
-            run_id=folder.id,
-            project=str(self._root),
-            options=options,
-            plan=for_storing(plan),
-            survey=found,
-            sandbox=sandbox.name,
-            environment=sandbox.fingerprint,
-            surroundings=surroundings(self._root, found, rules),
-            guards=[guard.key for guard in rules.guards],
-            end_guards=[guard.key for guard in rules.end_guards],
-            commit=git.head(self._root),
-        )
-        terms = terms_for(items, rules)
+    def _begin(self, sandbox: Sandbox, outset: Outset, ledger: Ledger) -> Context:
+        """The workers come first, so that nothing is on record of a session that can't have any."""
+        placement = self._placement(outset.options, sandbox, outset.jobs.site)
         with ledger.together():
-            ledger.record(opened)
-            ledger.record(Planned(tree=scan.tree, contracts=terms))
+            for event in outset.events:
+                ledger.record(event)
         self.state = ledger.state
-        return Context(ledger, self._trees, rules, jobs, placement)
-
-    def _reopen(
-        self, ledger: Ledger, how: Resumption, plan: Plan, sandbox: Sandbox, scan: Scan | None, items: list[Item]
-    ) -> Context:
-        state, options = ledger.state, how.options(ledger.state)
-        start, found = (scan.tree, for_ledger(scan)) if scan else (state.start, state.survey)
-        rules = self._rules(state.opened.run_id, plan, items, start, found)
-        jobs = Jobs(plan, options, str(self._root), start, found)
-        retry, repeat = retries(state, rules, how)
-        placement = self._placement(options, sandbox, jobs.site)
-        resumed = Resumed(
-            tree=state.head,
-            session=state.session + 1,
-            purpose=how.purpose_for(state),
-            branch=how.branch_for(state),
-            options=options,
-            environment=sandbox.fingerprint,
-            surroundings=surroundings(self._root, found, rules),
-            survey=found if scan else None,
-            terms=rekeyed(state, rules),
-            guards=[guard.key for guard in rules.guards],
-            end_guards=[guard.key for guard in rules.end_guards],
-            retry=retry,
-            repeat=repeat,
-        )
-        ledger.record(resumed)
-        self.state = state
-        return Context(ledger, self._trees, rules, jobs, placement)
-
-    def _rules(self, run_id: str, plan: Plan, items: list[Item], start: str, found: Survey) -> Rules:
-        rules = Rules(Views(self._trees, str(self._root), start, found, plan), plan, run_id)
-        for item in items:
-            rules.add(item.contract)
-        return rules
+        return Context(ledger, self._trees, outset.rules, outset.jobs, placement)
 
     def _placement(self, options: Options, sandbox: Sandbox, site: Site) -> Placement[Job, Result]:
         self._workers = workers = self._resources.enter_context(contextlib.ExitStack())

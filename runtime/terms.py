@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from .context import Rules
 from .events import Terms
-from .expand import Item
-from .plan import Contract, Plan
-from .planfile import stored_plan
+from .plans.expand import Item
+from .plans.file import stored_plan
+from .plans.models import Contract, Plan
 from .state import State
 
 

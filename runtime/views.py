@@ -12,8 +12,8 @@ from ..sandbox.store import EMPTY, Entry
 from ..sandbox.trees import FOLDER, Change, ShapeError, Trees
 from ..scheduler.paths import PathSet
 from .events import Survey
-from .ignore import IgnoreRules, is_cache
-from .plan import Contract, Plan
+from .folder.ignore import IgnoreRules, is_cache
+from .plans.models import Contract, Plan
 from .selection import select, whole_folders
 from .wording import some
 

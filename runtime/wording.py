@@ -21,3 +21,9 @@ def quoted(command: str) -> str:
 
 def tail(output: bytes, lines: int = 20) -> str:
     return "\n".join(output[-8000:].decode(errors="replace").rstrip().splitlines()[-lines:])
+
+
+def ends(output: bytes, lines: int = 20) -> str:
+    """The start as well as the end, since installers give the cause first."""
+    found = output.decode(errors="replace").rstrip().splitlines()
+    return "\n".join(found if len(found) <= 2 * lines else [*found[:lines], "...", *found[-lines:]])

@@ -14,7 +14,7 @@ from ..sandbox.snapshots import Capture, CaptureError, Snapshot, Snapshots, View
 from ..sandbox.trees import FOLDER, Trees
 from ..scheduler.paths import PathSet
 from .builds import Builds, Recipe
-from .ignore import IgnoreRules, is_cache
+from .folder.ignore import IgnoreRules, is_cache
 from .leaks import find_leak
 from .printing import Printing
 from .reach import agent_with, mask_for, run_with

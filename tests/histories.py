@@ -2,9 +2,14 @@
 
 from mea.runtime import events as e
 from mea.runtime.fold import IllegalMoveError, fold
+from mea.runtime.ledger import decode, read_encoded
 
 RAN = e.Execution(node="local", started=1.0, finished=2.0, ending="exited", exit_code=0)
 SURVEY = e.Survey(private="", built=[], outputs=[], dependencies=[], hidden=[], rules=None)
+
+
+def read_lines(path):
+    return [decode(data, e.Line) for _, data in read_encoded(path, 0, -1)]
 
 
 def opening(needs):

@@ -11,7 +11,7 @@ import pytest
 
 from commandline import mea
 from mea.runtime.cli.app import COMMANDS
-from mea.runtime.planfile import parse_plan
+from mea.runtime.plans.file import parse_plan
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = ("runtime", "sandbox", "scheduler", "adapters")

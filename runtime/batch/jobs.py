@@ -13,9 +13,9 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
 
 from ..errors import MeaError
-from ..plan import Plan
-from ..planfile import load_plan, parse_plan
-from ..planvalues import shown
+from ..plans.file import load_plan, parse_plan
+from ..plans.models import Plan
+from ..plans.values import shown
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_JOBS = 100_000

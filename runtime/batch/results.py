@@ -13,7 +13,7 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict
 
 from ..errors import MeaError
-from ..reportmodels import Report
+from ..reports.models import Report
 
 
 class JobResult(BaseModel):

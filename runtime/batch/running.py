@@ -14,8 +14,8 @@ from ..errors import MeaError
 from ..events import Options
 from ..grants import Grants, require
 from ..home import RunFolder, make_project_state, project_root, project_state
-from ..plan import Plan
-from ..report import load_report
+from ..plans.models import Plan
+from ..reports.report import load_report
 from ..resumption import Resumption
 from ..session import Session, plain_errors
 from ..tasks import gather
@@ -187,7 +187,7 @@ class Batch:
         if ready.job.git:
             await clones.clone(ready.job, ready.root, self._beside)
         result = self.now[name]
-        session = self._open[name] = Session(ready.root, options, lambda *_: self._advanced.add(name), pool)
+        session = self._open[name] = Session(ready.root, lambda *_: self._advanced.add(name), pool)
         if folder := _run_of(result):
             how = Resumption(failed=result.status == "failed", jobs=options.jobs, ray=options.ray or "")
             return await session.resume(folder, how)
@@ -195,7 +195,7 @@ class Batch:
         folder = RunFolder.create(make_project_state(ready.root))
         self.now[name] = result.model_copy(update={"run_id": folder.id, "status": "running", "reason": None})
         self._results.add(self.now[name])
-        return await session.start(ready.plan, folder=folder)
+        return await session.start(ready.plan, options, folder=folder)
 
 
 def _run_of(result: JobResult) -> RunFolder | None:

@@ -27,7 +27,7 @@ def demo(
     """
     from .. import demo as example
     from ..api import as_plan
-    from ..report import load_report
+    from ..reports.report import load_report
     from .driving import CANCELLED, start
 
     options = flags.Running(len(example.TASKS), sandbox, snapshots, image, ray).options()

@@ -12,8 +12,8 @@ from pathlib import Path
 from ..errors import MeaError
 from ..events import Options
 from ..home import RunFolder, project_root
-from ..plan import Plan
-from ..report import load_report
+from ..plans.models import Plan
+from ..reports.report import load_report
 from ..resumption import Resumption
 from ..session import Session
 from ..state import State
@@ -31,21 +31,21 @@ Work = Callable[[Session], Awaitable[None]]
 
 
 def start(plan: Plan, project: str | Path, options: Options, limit: int | None = None) -> tuple[RunFolder, State]:
-    return drive(project_root(project), options, lambda session: session.start(plan, limit))
+    return drive(project_root(project), lambda session: session.start(plan, options, limit))
 
 
 def go_on(folder: RunFolder, how: Resumption) -> tuple[RunFolder, State]:
     began = time.time()
-    _, state = drive(project_root(folder.project), None, lambda session: session.resume(folder, how))
+    _, state = drive(project_root(folder.project), lambda session: session.resume(folder, how))
     if state.session_began < began:
         output.tell([[(f"Run {folder.id} has nothing left to {how.purpose or 'resume'}.", "warn")]])
     return folder, state
 
 
-def drive(root: Path, options: Options | None, work: Work) -> tuple[RunFolder, State]:
+def drive(root: Path, work: Work) -> tuple[RunFolder, State]:
     """Do `work` until it ends or is cancelled. Raises `KeyboardInterrupt` if that left no run to report on."""
     gc.freeze()
-    session = asyncio.run(_drive(root, options, work))
+    session = asyncio.run(_drive(root, work))
     if not (session.folder and session.state):
         output.tell([["Cancelled before anything ran."]])
         raise KeyboardInterrupt
@@ -98,9 +98,9 @@ def _progress() -> Progress:
     return LiveProgress()
 
 
-async def _drive(root: Path, options: Options | None, work: Work) -> Session:
+async def _drive(root: Path, work: Work) -> Session:
     progress = _progress()
-    session = Session(root, options, progress.observe)
+    session = Session(root, progress.observe)
     task = asyncio.ensure_future(work(session))
     _cancel_on_signals(task, progress)
     try:

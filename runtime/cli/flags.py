@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 if TYPE_CHECKING:
     from ..events import Options
-    from ..plan import Plan
+    from ..plans.models import Plan
 
 PlanFile = Annotated[str, Argument(metavar="PLAN", help="A TOML or JSON file.")]
 RunId = Annotated[str | None, Argument(metavar="[RUN]", help="A run's id, or the end of one. Default: the latest run.")]

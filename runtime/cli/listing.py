@@ -37,7 +37,7 @@ def list_runs(
 
 
 def _entry(folder: "RunFolder") -> dict[str, Any] | None:
-    from ..summaries import summary
+    from ..reports.summaries import summary
 
     try:
         return dict(summary(folder))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..events import Evidence, Execution
 from ..ledger import read_logs
 from ..livelogs import read_live
-from ..report import attempt_evidence
+from ..reports.report import attempt_evidence
 from ..state import OPEN, Attempt, Record, State
 from ..wording import quoted
 from . import output

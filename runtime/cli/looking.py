@@ -27,7 +27,7 @@ def report(
     """Show what landed in a run, what didn't, and why."""
     from ..home import find_run, project_root
     from ..ledger import read_state
-    from ..report import load_report
+    from ..reports.report import load_report
     from .summary import summarise
 
     if as_json + html + junit + markdown > 1:
@@ -46,16 +46,16 @@ def report(
 
 
 def _exported(folder: "RunFolder", *, html: bool, junit: bool) -> str:
-    from ..report import load_report
+    from ..reports.report import load_report
 
     if html:
-        from ..exports.page import page
+        from ..reports.page import page
         from ..session import plain_errors
 
         with plain_errors():
             return page(folder)
-    from ..exports.junit import junit as as_junit
-    from ..exports.markdown import markdown
+    from ..reports.junit import junit as as_junit
+    from ..reports.markdown import markdown
 
     return (as_junit if junit else markdown)(load_report(folder))
 

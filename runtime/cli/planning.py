@@ -12,8 +12,8 @@ from .output import Row, column, padded
 from .running import plan_path
 
 if TYPE_CHECKING:
-    from ..outline import Outline, Step
-    from ..plan import Plan
+    from ..plans.models import Plan
+    from ..plans.outline import Outline, Step
 
 _MOST = 60
 _MOST_OF_A_GROUP = 5
@@ -33,13 +33,13 @@ def plan(
     """
     from ...sandbox.store import Store
     from ...sandbox.trees import Trees
+    from ..folder.project import Project
+    from ..folder.survey import survey
     from ..grants import Grants, is_accepted
     from ..home import home, make_project_state, project_root
-    from ..outline import outline
-    from ..planfile import load_plan
-    from ..project import Project
+    from ..plans.file import load_plan
+    from ..plans.outline import outline
     from ..session import plain_errors
-    from ..survey import survey
 
     loaded, root = load_plan(plan_path(plan, project)), project_root(project)
     state = make_project_state(root)

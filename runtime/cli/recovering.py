@@ -94,7 +94,7 @@ def undo(run: flags.RunId = None, project: flags.Project = ".", as_json: flags.J
 def cancel(run: flags.RunId = None, project: flags.Project = ".", as_json: flags.Json = False) -> None:
     """Stop a run and its sandboxes. It can be resumed."""
     from ..control import cancel_run
-    from ..report import load_report
+    from ..reports.report import load_report
 
     cancel_run(folder := _find(run, project))
     report = load_report(folder)
@@ -139,7 +139,7 @@ def _send(words: list[str], project: str, message: "Callable[[State, str], Messa
     from ..control import deliver
     from ..home import runs
     from ..ledger import read_state
-    from ..report import load_report
+    from ..reports.report import load_report
     from ..resumption import Resumption
     from .driving import conclude, go_on
 

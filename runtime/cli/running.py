@@ -14,7 +14,7 @@ from . import flags, output
 
 if TYPE_CHECKING:
     from ..grants import Grants
-    from ..plan import Plan
+    from ..plans.models import Plan
 
 _FOREIGN_PLACEHOLDER = re.compile(r"(?<!\$)\{(?:f|file|filename|name|path)?\}")
 
@@ -194,8 +194,8 @@ def map_files(
       mea map 'src/**/*.py' --run 'ruff format {item}' --check 'ruff format --check {item}'
     """
     from ..home import project_root
-    from ..placeholders import PLACEHOLDER
-    from ..planfile import parse_plan
+    from ..plans.file import parse_plan
+    from ..plans.placeholders import PLACEHOLDER
     from .driving import conclude, start
 
     if not PLACEHOLDER.search(command) and (found := _FOREIGN_PLACEHOLDER.search(command)):

@@ -9,7 +9,7 @@ from ..errors import MeaError
 from . import flags, output
 
 if TYPE_CHECKING:
-    from ..plan import Contract
+    from ..plans.models import Contract
     from ..state import State
     from ..worker import Result
     from .subject import Subject
@@ -58,7 +58,7 @@ def _split(words: list[str]) -> tuple[list[str], str]:
 
 
 def _choose(subject: "Subject", number: int | None) -> "tuple[str, Contract | None, str]":
-    from ..plan import Contract
+    from ..plans.models import Contract
     from ..wording import some
     from .subject import attempts_of
 

@@ -62,7 +62,7 @@ def named(state: State, name: str) -> list[Record]:
 
 
 def _suggestion(state: State, name: str) -> str:
-    from ..planrules import nearest
+    from ..plans.rules import nearest
 
     if near := nearest(name, state.contracts):
         return f"Did you mean {near!r}?"

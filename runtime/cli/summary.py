@@ -12,7 +12,7 @@ from pathlib import Path
 from ..events import Evidence, Status
 from ..home import RunFolder, runs
 from ..ledger import read_log
-from ..reportmodels import ContractReport, Report
+from ..reports.models import ContractReport, Report
 from ..state import Record, State
 from ..wording import UNDONE, count, quoted, some, tail
 from .output import Row, column, duration, padded, style_of
@@ -150,7 +150,7 @@ def _dropped(report: Report, state: State, most: int) -> Iterator[Row]:
     installers = []
     for contract in report.contracts:
         if contract.attempts and (dropped := contract.attempts[-1].dropped):
-            from ..ignore import DEPENDENCIES
+            from ..folder.ignore import DEPENDENCIES
 
             others = tuple(path for path in dropped if set(path.split("/")).isdisjoint(DEPENDENCIES))
             if others:

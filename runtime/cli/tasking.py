@@ -9,7 +9,7 @@ from ..wording import quoted
 from . import flags, output
 
 if TYPE_CHECKING:
-    from ..plan import Plan
+    from ..plans.models import Plan
 
 CONFIG = "mea.toml"
 _TEXT_BYTES = 4_000_000
@@ -117,7 +117,7 @@ def role(
 
 def _servers(path: str) -> dict[str, Any]:
     """From Claude Code's JSON or Codex's TOML."""
-    from ..planfile import read_tables
+    from ..plans.file import read_tables
 
     tables = read_tables(path)
     servers = tables.get("mcpServers") or tables.get("mcp_servers") if isinstance(tables, dict) else None
@@ -128,7 +128,7 @@ def _servers(path: str) -> dict[str, Any]:
 
 def assemble(source: str | None, given: Mapping[str, Any], accept: "Callable[[Plan], None]") -> "Plan":
     """`accept` is shown all but what the user's own flags grant."""
-    from ..planfile import parse_plan, read_tables
+    from ..plans.file import parse_plan, read_tables
 
     tables, name = read_tables(source) if source else {}, source or "mea run"
     if not isinstance(tables, dict) or not (given := _pruned(given)):

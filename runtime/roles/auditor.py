@@ -7,7 +7,7 @@ from ...sandbox.snapshots import View
 from ..checks import BoundCheck
 from ..events import Execution, Judgement, Ruling, Stage, Verdict
 from ..ledger import digest
-from ..plan import Check, Contract, Plan
+from ..plans.models import Check, Contract, Plan
 from ..views import Scope
 from ..wording import quoted
 from ..worker import Result

@@ -10,7 +10,7 @@ from ..events import Options
 from ..state import State
 
 if TYPE_CHECKING:
-    from ..plan import Plan
+    from ..plans.models import Plan
 
 RESERVE = 0.1
 """The part of each budget that only the final gate and the last audit may use."""

@@ -8,7 +8,7 @@ from ...sandbox.trees import ShapeError
 from ..agents.run import NOT_FOUND
 from ..events import Execution
 from ..merge import Conflict, merge
-from ..plan import Contract
+from ..plans.models import Contract
 from ..state import Attempt, Record
 from ..worker import Result
 from . import prompts

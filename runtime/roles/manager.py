@@ -10,8 +10,8 @@ from ...scheduler.placement import WorkerLostError
 from ..audit import Auditor
 from ..checks import BoundCheck
 from ..events import Asked, Decided, Execution, Failure, Planned, Requirement, Reviewed
-from ..expand import Item
 from ..history import evict
+from ..plans.expand import Item
 from ..state import OPEN, State
 from ..terms import terms_for
 from ..views import Scope

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..agents.text import shortened
 from ..patch import patch
-from ..plan import Contract, Plan
+from ..plans.models import Contract, Plan
 from ..state import Attempt, Record
 from . import standing
 

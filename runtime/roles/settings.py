@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from ...adapters.protocol import McpServer, Prices, Settings
 from ..errors import MeaError
-from ..plan import Contract, Plan
+from ..plans.models import Contract, Plan
 
 Part = Literal["manager", "executor", "auditor", "second_auditor"]
 

@@ -8,8 +8,8 @@ from pydantic import ValidationError
 from ...scheduler.order import CycleError, stable_order
 from ...scheduler.paths import PathSet, escape, literal_start
 from ..events import Mandate, Requirement
-from ..plan import Contract, Plan
-from ..planrules import problem_with
+from ..plans.models import Contract, Plan
+from ..plans.rules import problem_with
 from ..state import OPEN, Record, State
 from ..wording import some
 from . import standing

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ..errors import MeaError
 from ..home import RunFolder, home, project_of
+from ..reports.summaries import Summary, summary
 from ..state import State
-from ..summaries import Summary, summary
 from .errors import NotFoundError
 from .orders import Order
 from .policy import Policy

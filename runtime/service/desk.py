@@ -20,10 +20,10 @@ from ..cli import tasking
 from ..control import amendment, deliver, reply
 from ..errors import MeaError
 from ..home import RunFolder, make_project_state
-from ..plan import Plan
+from ..plans.models import Plan
+from ..reports.summaries import title_of
 from ..resumption import Resumption
 from ..state import OPEN, State
-from ..summaries import title_of
 from ..terms import restored_plan
 from .catalogue import Catalogue
 from .errors import ConflictError, ForbiddenError, NotFoundError

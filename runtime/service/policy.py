@@ -9,7 +9,7 @@ from ..agents.access import resolve
 from ..errors import MeaError
 from ..grants import Grants, is_accepted, is_below
 from ..home import home, project_root
-from ..plan import Plan
+from ..plans.models import Plan
 from ..roles.settings import in_use
 from .errors import ForbiddenError
 
@@ -111,8 +111,8 @@ def allowed_grants(secrets: list[str], mounts: list[str], network: list[str]) ->
 
 
 def _secret(flag: str) -> tuple[str, str | None]:
-    from ..planfile import stored_plan
-    from ..planvalues import url
+    from ..plans.file import stored_plan
+    from ..plans.values import url
     from ..secrets import api_for
 
     name, _, use = flag.partition("=")

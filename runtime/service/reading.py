@@ -15,7 +15,7 @@ from ..events import Evidence, RunStatus
 from ..home import RunFolder
 from ..ledger import read_encoded, read_log, replay
 from ..patch import patch
-from ..report import contract_report, contract_status, lapsed_checks, load_report
+from ..reports.report import contract_report, contract_status, lapsed_checks, load_report
 from ..state import Attempt, Record, State
 from .shapes import Detail, Diff, Graph, Log, Overview, Row, Run, Span
 
@@ -64,7 +64,7 @@ class Reading:
 
     @functools.cached_property
     def graph(self) -> Graph:
-        from ..outline import outline
+        from ..plans.outline import outline
         from ..terms import restored_plan
 
         found, at = outline(restored_plan(self.state)[1]), self.positions

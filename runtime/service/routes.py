@@ -11,8 +11,8 @@ from ..events import RunStatus
 from ..home import RunFolder
 from ..ledger import encode
 from ..livelogs import read_live
-from ..report import load_report
-from ..reportmodels import Report
+from ..reports.models import Report
+from ..reports.report import load_report
 from ..resumption import Resumption
 from . import requests, shapes
 from .desk import Desk

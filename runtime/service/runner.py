@@ -15,10 +15,10 @@ from collections.abc import Mapping
 from ..api import as_options
 from ..errors import MeaError
 from ..ledger import read_state
-from ..planfile import parse_plan
+from ..plans.file import parse_plan
+from ..reports.summaries import summary
 from ..resumption import Resumption
 from ..session import Session, plain_errors
-from ..summaries import summary
 from ..terms import restored_plan
 from .orders import Order
 from .policy import Policy
@@ -56,7 +56,7 @@ async def _carry_out(order: Order, work: dict, policy: Policy) -> None:
     if not folder.ledger.exists() and "plan" in work:
         plan = parse_plan(work["plan"], "the plan")
         policy.admit(plan, root)
-        await Session(root, as_options(policy.settings | work["options"], plan)).start(plan, work["limit"], folder)
+        await Session(root).start(plan, as_options(policy.settings | work["options"], plan), work["limit"], folder)
         return
     state = read_state(folder.ledger)
     begun = state.session > order.session or "plan" in work

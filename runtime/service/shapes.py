@@ -5,7 +5,7 @@ from typing import Any, Literal
 from typing_extensions import TypedDict
 
 from ..events import RunStatus, Status
-from ..summaries import Summary
+from ..reports.summaries import Summary
 
 
 class Problem(TypedDict):

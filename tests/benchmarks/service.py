@@ -15,8 +15,8 @@ import httpx
 
 sys.path.append(str(Path(__file__).parents[1]))
 
+from histories import read_lines
 from mea.runtime import home
-from mea.runtime.ledger import read_lines
 from mea.sandbox.files import remove
 from projects import Folder, contract
 from serving import Service, chromium, events
@@ -74,7 +74,7 @@ def kill(folder, runs=50, streams=100):
         service.start()
         assert list(map(submit, range(runs))) == ids
         assert set(endings) == {"completed"}
-    ledgers = {run.id: [type(line.event).__name__ for _, line in read_lines(run.ledger)] for run in home.runs()}
+    ledgers = {run.id: [type(line.event).__name__ for line in read_lines(run.ledger)] for run in home.runs()}
     assert sorted(ledgers) == sorted(ids) and done < runs
     assert all(ledger.count("Started") == 1 and "Resumed" not in ledger for ledger in ledgers.values())
     assert all(project.read(f"{number}/tally") == "once\n" for number in range(runs))

@@ -17,10 +17,10 @@ from mea.runtime import Plan
 from mea.runtime.context import Context, Rules
 from mea.runtime.driver import drive
 from mea.runtime.events import Ended, Opened, Options, Planned, Survey
-from mea.runtime.expand import expand
-from mea.runtime.ignore import IgnoreRules
+from mea.runtime.folder.ignore import IgnoreRules
 from mea.runtime.jobs import Jobs
 from mea.runtime.ledger import Ledger
+from mea.runtime.plans.expand import expand
 from mea.runtime.terms import for_storing, terms_for
 from mea.runtime.views import Views
 from mea.runtime.worker import Result

@@ -10,9 +10,11 @@ import time
 import psutil
 from trial import AUDIT_MARK
 
-from mea.runtime import events, transaction
+from histories import read_lines
+from mea.runtime import events
 from mea.runtime.fold import IllegalMoveError
-from mea.runtime.ledger import Ledger, read_lines
+from mea.runtime.folder import transaction
+from mea.runtime.ledger import Ledger
 
 _TRANSACTION_STEPS = 14
 
@@ -148,7 +150,7 @@ class KilledAuditor(Injury):
         threading.Thread(target=hunt, daemon=True).start()
 
     def was_detected(self, trial, ending):
-        found = (line.event for _, line in read_lines(trial.run_folder().ledger))
+        found = (line.event for line in read_lines(trial.run_folder().ledger))
         return any(isinstance(event, events.Evidence) and event.verdict == "inconclusive" for event in found)
 
 
@@ -174,7 +176,7 @@ class Redelivery(Injury):
         after_each_event(redeliver)
 
     def was_detected(self, trial, ending):
-        ids = [line.id for _, line in read_lines(trial.run_folder().ledger)]
+        ids = [line.id for line in read_lines(trial.run_folder().ledger)]
         return "accepted" not in trial.notes and len(ids) == len(set(ids))
 
 

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from commandline import PATIENCE
+from histories import read_lines
 from mea.runtime.home import find_run
-from mea.runtime.ledger import read_lines, read_state
+from mea.runtime.ledger import read_state
 from projects import on_disk
 from scripted import KEY, KEY_ENV, Model
 from tasks import DONE, Team, execute, order, requirement

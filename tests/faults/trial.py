@@ -11,10 +11,11 @@ from dataclasses import dataclass
 import psutil
 
 import mea.sandbox.gateway  # noqa: F401 (loaded once here, and not by each driver)
+from histories import read_lines
 from mea.runtime import MeaError, resume, run, undo
 from mea.runtime.home import runs
-from mea.runtime.ledger import read_lines, read_state
-from mea.runtime.report import load_report
+from mea.runtime.ledger import read_state
+from mea.runtime.reports.report import load_report
 from mea.sandbox.files import remove
 from projects import Folder, contract, on_disk
 

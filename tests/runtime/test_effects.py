@@ -9,7 +9,7 @@ import pytest
 from commandline import Terminal, document, mea, plan_file
 from mea.runtime import MeaError, answer, apply, resume, run_async, undo
 from mea.runtime.home import find_run
-from mea.runtime.report import load_report
+from mea.runtime.reports.report import load_report
 from outside import Outside
 from projects import Signal, contract, statuses
 

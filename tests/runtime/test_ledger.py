@@ -4,9 +4,10 @@ import sqlite3
 
 import pytest
 
-from histories import life, opening
+from histories import life, opening, read_lines
+from mea.runtime import events as e
 from mea.runtime.errors import MeaError
-from mea.runtime.ledger import Ledger, read_lines, read_log, read_state
+from mea.runtime.ledger import Ledger, read_log, read_state
 
 NAME = os.fsdecode(b"caf\xe9")
 EVENTS = [*opening({NAME: []}), *life(NAME, "start", "one")]
@@ -27,8 +28,16 @@ def alter(path, script):
         db.executescript(script)
 
 
+def test_a_value_of_the_wrong_type_is_never_stored(path):
+    ledger = Ledger(path, lambda: None, lambda _lines: None)
+    resumed = e.Resumed(tree=ledger.state.head, session=2, options=e.Options(jobs=1, max_cost="x"), environment="")
+    with contextlib.closing(ledger), pytest.raises(ValueError, match="max_cost"):
+        ledger.record(resumed)
+    assert read_state(path).session == 1
+
+
 def test_an_event_delivered_twice_counts_once(path):
-    assert [line.event for _, line in read_lines(path)] == EVENTS
+    assert [line.event for line in read_lines(path)] == EVENTS
     assert read_state(path).contracts[NAME].status == "verified"
 
 

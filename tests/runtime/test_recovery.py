@@ -11,10 +11,11 @@ import uuid
 import pytest
 
 from commandline import MEA, document, mea, plan_file
+from histories import read_lines
 from mea.runtime import MeaError, apply, resume, undo
 from mea.runtime.home import find_run, runs
-from mea.runtime.ledger import read_lines, read_state
-from mea.runtime.report import load_report
+from mea.runtime.ledger import read_state
+from mea.runtime.reports.report import load_report
 from mea.sandbox.conformance import processes_with
 from projects import Folder, Signal, contract, on_disk, statuses, when
 
@@ -90,7 +91,7 @@ def test_killed_between_audit_and_merge_then_gc_the_work_lands_once(project, sig
         until(
             lambda: any(
                 getattr(line.event, "command", "") == "test -s a"
-                for _, line in read_lines(find_run(None, project.path).ledger)
+                for line in read_lines(find_run(None, project.path).ledger)
             )
         )
     cleaned = document(project, "gc", "--older-than", "0s")

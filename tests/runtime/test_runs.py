@@ -7,10 +7,11 @@ import pytest
 
 import isolated
 from commandline import MEA
+from histories import read_lines
 from mea.runtime import Contract, MeaError, Plan, run, run_async
 from mea.runtime.home import find_run
-from mea.runtime.ledger import read_lines, read_state
-from mea.runtime.report import load_report
+from mea.runtime.ledger import read_state
+from mea.runtime.reports.report import load_report
 from projects import Signal, contract, on_disk, statuses, when
 
 
@@ -282,7 +283,7 @@ def test_cancelling_ends_the_run_and_applies_nothing(project):
 
 def test_each_event_names_its_role_parent_and_tree(project):
     project.run(contract("c", "touch a", "a"))
-    lines = [line for _, line in read_lines(find_run(None, project.path).ledger)]
+    lines = read_lines(find_run(None, project.path).ledger)
     assert [line.role for line in lines[:6]] == ["user", "manager", "runtime", "executor", "runtime", "auditor"]
     for position, line in enumerate(lines[1:], 1):
         assert line.parent in {earlier.id for earlier in lines[:position]} and len(line.event.tree) == 40

@@ -111,6 +111,7 @@ def test_a_setup_that_fails_on_a_branch_fails_its_audit(project):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
+        ({"run": "echo the cause; seq 99; false"}, "(?s)the cause.*99"),
         ({"run": "echo no such package; false"}, "(?s)the setup .* exited with 1.*no such package"),
         ({"run": "sleep 60", "timeout": 0.2}, "timed out"),
         ({"run": "yes", "output": "1M"}, "output limit of 1M"),

@@ -1,0 +1,1 @@
+"""The user's folder: importing it, and writing a result to it."""

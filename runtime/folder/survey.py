@@ -1,0 +1,72 @@
+"""Importing a project for a plan."""
+
+from collections.abc import Collection, Container
+
+from ...sandbox.trees import Trees
+from ...scheduler.paths import PathSet, literal_start
+from ..admission import admit_items
+from ..errors import MeaError
+from ..events import Survey
+from ..plans.expand import Item, expand
+from ..plans.models import Contract, Plan
+from ..selection import files
+from .project import Project, Scan
+
+HIDDEN_LIMIT = 2000
+
+
+def survey(project: Project, trees: Trees, plan: Plan, limit: int | None) -> tuple[Scan, list[Item]]:
+    """Import the project and expand the plan over it.
+
+    Each needs the other: the contracts name the ignored paths to import, and `each` matches what was imported.
+    """
+    globs = {contract.each for contract in plan.contracts if isinstance(contract.each, str)}
+    writes, reads = _patterns([contract for contract in plan.demands if contract.each is None])
+    scan = project.scan(writes, reads | globs, _built_by_setup(plan))
+    _refuse_ignored_inputs(plan, scan)
+
+    def matches(paths: PathSet) -> list[str]:
+        found = [path for path in files(trees, scan.tree, paths) if path not in scan.built]
+        if any(map(scan.rules.names_outright, paths.patterns)):
+            found.extend(files(trees, scan.private, paths))
+        return found
+
+    items = expand(plan, matches, limit)
+    if any(item.group for item in items):
+        scan = scan_for(project, plan, [item.contract for item in items])
+        admit_items(plan, items, str(project.root))
+    return scan, items
+
+
+def scan_for(project: Project, plan: Plan, contracts: Collection[Contract], managed: Container[str] = ()) -> Scan:
+    # A Manager's contracts get no ignored path that the user's defaults don't name.
+    named = [contract for contract in contracts if contract.id not in managed]
+    return project.scan(*_patterns([*named, *plan.demands[len(plan.contracts) :]]), _built_by_setup(plan))
+
+
+def _built_by_setup(plan: Plan) -> tuple[str, ...]:
+    return plan.setup.outputs if plan.setup else ()
+
+
+def _refuse_ignored_inputs(plan: Plan, scan: Scan) -> None:
+    """All roles see what the setup built, so it is given no file that is hidden from them."""
+    for pattern in plan.setup.inputs if plan.setup else ():
+        if (path := literal_start(pattern)) in scan.hidden:
+            raise MeaError(f"The setup's input {path} is ignored, so it is hidden. Stop ignoring it, or leave it out.")
+
+
+def _patterns(contracts: Collection[Contract]) -> tuple[set[str], set[str]]:
+    """All that the contracts may write, and all that they read."""
+    writes = {pattern for contract in contracts for pattern in (*contract.writes, *contract.shared)}
+    return writes, {pattern for contract in contracts for pattern in contract.reads}
+
+
+def for_ledger(scan: Scan) -> Survey:
+    return Survey(
+        private=scan.private,
+        built=sorted(scan.built),
+        outputs=list(scan.outputs),
+        dependencies=list(scan.dependencies),
+        hidden=list(scan.hidden[:HIDDEN_LIMIT]),
+        rules=scan.rules.to_json(),
+    )

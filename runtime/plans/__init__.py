@@ -1,0 +1,1 @@
+"""Plans: their models, reading and checking them, and expanding them into contracts."""
