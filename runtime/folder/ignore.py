@@ -25,14 +25,14 @@ CACHES = frozenset(
 )
 """Tools rebuild these, so mea never imports them and may delete them along with their folder."""
 
-DEPENDENCIES = ("node_modules", "bower_components", "__pypackages__", ".venv", ".pixi")
+DEPENDENCIES = ("node_modules", "bower_components", "__pypackages__", ".venv", ".pixi", ".gocache")
 
 WITHOUT_GIT = "".join(f"{name}/\n" for name in DEPENDENCIES) + (
     "*.env\n.env.*\n.envrc\n!.env.example\n!.env.sample\n!.env.template\n"
 )
 """Rules for a project that git can't be asked about. Its own .gitignore files override them."""
 
-_CLASSES = {"digit": "0-9", "lower": "a-z", "upper": "A-Z", "alpha": "a-zA-Z", "alnum": "a-zA-Z0-9"}
+_CLASSES = {b"digit": b"0-9", b"lower": b"a-z", b"upper": b"A-Z", b"alpha": b"a-zA-Z", b"alnum": b"a-zA-Z0-9"}
 """Named classes, which git knows and pathspec doesn't."""
 
 _ANY_NAME = "\x01" * 24
@@ -114,40 +114,63 @@ class IgnoreRules:
 
 def _verdict(text: str, path: str, is_folder: bool, fold_case: bool) -> bool | None:
     """What the last line that matches `path` itself says, if any does."""
-    regex, ignores = _compile(text, is_folder, fold_case)
-    found = regex.fullmatch(b"top/%s/" % os.fsencode(path))
-    return ignores[found.lastindex - 1] if found and found.lastindex else None
+    name = os.fsencode(path)
+    folded = _searchable(name, fold_case)
+    for clue, rule in _rules(text, is_folder, fold_case):
+        if clue in folded and rule.matches(name):
+            return rule.ignores
+    return None
+
+
+def _searchable(data: bytes, fold_case: bool) -> str:
+    """`in` is several times faster on text than on bytes."""
+    return (data.lower() if fold_case else data).decode("latin-1")
 
 
 @functools.lru_cache(maxsize=4096)
-def _compile(text: str, is_folder: bool, fold_case: bool) -> tuple[re.Pattern[bytes], list[bool]]:
-    rules = [rule for line in reversed(text.split("\n")) if (rule := _rule(line, is_folder))]
-    flags = re.DOTALL | (re.IGNORECASE if fold_case else 0)
-    return re.compile(b"|".join(b"%s()" % regex for regex, _ in rules), flags), [ignores for _, ignores in rules]
+def _rules(text: str, is_folder: bool, fold_case: bool) -> list[tuple[str, "_Rule"]]:
+    """The lines that can apply, last first, each with text that any path which it matches must hold."""
+    rules = []
+    for line in reversed(text.split("\n")):
+        bare = line.rstrip(" ")
+        if (len(bare) - len(bare.rstrip("\\"))) % 2 and bare != line:
+            bare += " "
+        glob = os.fsencode(bare.removeprefix("!").removesuffix("/"))
+        if glob and (is_folder or not bare.endswith("/")):
+            clue = max(re.split(rb"[*?/]|[\[\\].*", glob, flags=re.DOTALL), key=len)
+            rules.append((_searchable(clue, fold_case), _Rule(glob, not bare.startswith("!"), fold_case)))
+    return rules
 
 
-def _rule(line: str, is_folder: bool) -> tuple[bytes, bool] | None:
-    """One line as an expression for `top/<path>/`, and whether a match is ignored.
+@dataclass
+class _Rule:
+    """Loading pathspec is slow, so it is left until a line with a wildcard comes close to matching."""
 
-    pathspec also matches everything below a match, which gives wrong answers once lines are negated. Spelt as an
-    anchored folder and matched in full, a line matches just what git matches.
-    """
-    from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
+    glob: bytes
+    ignores: bool
+    fold_case: bool
 
-    bare = line.rstrip(" ")
-    if (len(bare) - len(bare.rstrip("\\"))) % 2 and bare != line:
-        bare += " "
-    glob = bare.removeprefix("!").removesuffix("/")
-    if not glob or (bare.endswith("/") and not is_folder):
-        return None
-    glob = glob.removeprefix("/") if "/" in glob else f"**/{glob}"
-    if glob.rpartition("/")[2] == "**":
-        glob += "/*"
-    glob = re.sub(r"\[:([a-z]+):\]", lambda found: _CLASSES.get(found[1], found[0]), glob)
-    try:
-        regex, _ = GitIgnoreSpecPattern.pattern_to_regex(os.fsencode(f"/top/{glob}/"))
-        if regex and b"[" in os.fsencode(glob):
-            re.compile(regex)
-    except (ValueError, re.error):
-        return None  # git, too, lets a malformed line match nothing
-    return (regex.replace(b"(?P<ps_d>/)", b"/"), not bare.startswith("!")) if regex else None
+    def matches(self, path: bytes) -> bool:
+        if re.search(rb"[*?\[\\]", self.glob):
+            return bool(self._regex and self._regex.fullmatch(b"top/%s/" % path))
+        plain, path = self.glob.removeprefix(b"/"), path if b"/" in self.glob else path.rpartition(b"/")[2]
+        return plain.lower() == path.lower() if self.fold_case else plain == path
+
+    @functools.cached_property
+    def _regex(self) -> re.Pattern[bytes] | None:
+        """An expression for `top/<path>/`.
+
+        pathspec also matches everything below a match, which gives wrong answers once lines are negated. Spelt as an
+        anchored folder and matched in full, a line matches just what git matches.
+        """
+        from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
+
+        glob = self.glob.removeprefix(b"/") if b"/" in self.glob else b"**/" + self.glob
+        if glob.rpartition(b"/")[2] == b"**":
+            glob += b"/*"
+        glob = re.sub(rb"\[:([a-z]+):\]", lambda found: _CLASSES.get(found[1], found[0]), glob)
+        try:
+            regex, _ = GitIgnoreSpecPattern.pattern_to_regex(b"/top/%s/" % glob)
+            return re.compile(regex, re.DOTALL | (re.IGNORECASE if self.fold_case else 0)) if regex else None
+        except (ValueError, re.error):
+            return None  # git, too, lets a malformed line match nothing

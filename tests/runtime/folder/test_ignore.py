@@ -2,6 +2,7 @@ import json
 import os
 import pickle
 import subprocess
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -76,3 +77,12 @@ def test_rules_travel_as_plain_data():
 def test_caches_are_known_at_any_depth():
     assert is_cache("a/__pycache__/b.pyc") and is_cache(".pytest_cache")
     assert not is_cache("a/my__pycache__") and not is_cache(".cache/x")
+
+
+def test_an_ordinary_run_does_not_load_pathspec(project):
+    project.commit({".gitignore": "*.log\n*.py[cod]\nbuild/\n/out\n", "a": ""}).write({"build/x": "", "x.log": ""})
+    work = {"id": "c", "run": "echo > a; touch new out", "writes": ["a", "new", "src/**"], "checks": "true"}
+    script = (
+        f"import sys, mea.runtime as m; print(m.run({{'contract': [{work}]}}, '.').status, 'pathspec' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=project, text=True) == "completed False\n"
