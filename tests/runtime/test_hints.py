@@ -15,7 +15,26 @@ def test_a_hidden_path_is_blamed_only_if_the_contract_does_not_name_it(project):
     assert "data is ignored" in report.contract("other").reason
 
 
-@pytest.mark.parametrize("command", ["blak file", "true && blak file"])
+def test_ignored_files_that_a_build_makes_are_not_blamed(project):
+    project.commit({".gitignore": "*.o\n"}).write({"a.o": "old"})
+    project.write({"build": "echo cc -o a.o; touch a.o; exit 2"})
+    assert project.run(contract("c", "sh build")).contracts[0].reason.endswith("exited with 2")
+
+
+@pytest.mark.parametrize(
+    ("command", "remedy"),
+    [("cat ../common/settings", "outside the project are hidden"), ("git diff HEAD~1", "has one commit")],
+)
+def test_what_a_snapshot_lacks_is_named(project, command, remedy):
+    assert remedy in project.run(contract("c", command)).contracts[0].reason
+
+
+def test_a_uv_project_that_was_never_synced_is_told_so(project):
+    project.write({"pyproject.toml": '[project]\nname = "x"\nversion = "1"\n'})
+    assert "run `uv sync`" in project.run(contract("c", "true", checks="uv run pytest")).contracts[0].reason
+
+
+@pytest.mark.parametrize("command", ["blak file", "true && blak file", "uv run --no-project blak file"])
 def test_a_missing_program_is_named(project, command):
     assert "there is no blak on the sandbox's PATH" in project.run(contract("c", command)).contracts[0].reason
 
