@@ -11,7 +11,7 @@ from .placeholders import PLACEHOLDER
 from .values import shown
 
 if TYPE_CHECKING:
-    from .models import Contract, Plan
+    from .models import Check, Contract, Plan
 
 # Words from other tools that are spelled nothing like ours.
 _SYNONYMS = {
@@ -29,6 +29,12 @@ _SYNONYMS = {
     "jobs": "contract",
 }
 _QUOTED = re.compile(r"""'[^']*'|"(?:[^"\\]|\\.)*+"?|\\.|<<.*""", re.DOTALL)
+_CHANGED_FILES = re.compile(
+    r"(?:^|[;&|(`!]\s*)"
+    r"(git diff(?: HEAD)?(?= [-\w= ]*?(?:--check|--cached|--staged|--name-only|--name-status)\b)"
+    r"(?: -(?!-no-index|-exit-code|-quiet)[-\w=]+| HEAD)+|pre-commit run)(?= -- | *(?:$|[;&|)`]))"
+)
+"""Commands that look only at what differs from the last commit."""
 
 
 def nearest(word: str, known: Collection[str]) -> str | None:
@@ -72,7 +78,7 @@ def check_plan(plan: "Plan") -> None:
     for number, guard in enumerate(plan.guards, 1):
         if guard.once:
             raise ValueError(f"guard {number}, key 'once': a guard can't be 'once'; make it a check of one contract")
-        if problem := _pasted_space(guard.run):
+        if problem := _pasted_space(guard.run) or _blind(guard):
             raise ValueError(f"guard {number}{problem}")
     protect = PathSet(plan.protect)
     for contract in plan.contracts:
@@ -90,7 +96,7 @@ def problem_with(contract: "Contract", plan: "Plan", protect: PathSet) -> str | 
     """As the end of a sentence about the contract."""
     problem = _incomplete(contract) or _stray_placeholder(contract) or forbidden_write(contract, protect)
     commands = (contract.run, contract.compensate, *(check.run for check in contract.checks))
-    problem = problem or _pasted_space(*filter(None, commands))
+    problem = problem or _pasted_space(*filter(None, commands)) or _blind(*contract.checks)
     return problem or _effect(contract) or _undefined_secret(contract, plan)
 
 
@@ -99,6 +105,19 @@ def _pasted_space(*commands: str) -> str | None:
     for command in commands:
         if "\xa0" in command and "\xa0" in _QUOTED.sub("", command):
             return f": {shown(command)} holds a no-break space; type a plain one, or put it in quotes"
+    return None
+
+
+def _blind(*checks: "Check") -> str | None:
+    """Such a check would pass whatever the work is. One with `scratch` may be looking at changes of its own."""
+    for check in checks:
+        if (found := _CHANGED_FILES.search(check.run)) and not (
+            check.scratch and re.search("[;&|]", check.run[: found.start(1)])
+        ):
+            return (
+                f": {shown(found[1])} would see no change, since a check runs on a clean checkout of the result; "
+                "give it files, with {item} or `git ls-files`, or use a plain `git diff` at the end of 'run'"
+            )
     return None
 
 
