@@ -10,8 +10,8 @@ from .plans.models import Check, Contract, Limited
 from .views import Scope
 from .wording import quoted
 
-EXECUTOR_ENV = {"UV_NO_SYNC": "1"}
-SCRATCH_ENV = EXECUTOR_ENV | {"MYPY_CACHE_DIR": "/tmp/mypy", "RUFF_CACHE_DIR": "/tmp/ruff"}
+EXECUTOR_ENV = {"UV_NO_SYNC": "1", "RUFF_CACHE_DIR": "/tmp/ruff"}
+SCRATCH_ENV = EXECUTOR_ENV | {"MYPY_CACHE_DIR": "/tmp/mypy"}
 READ_ONLY_ENV = SCRATCH_ENV | {
     "CARGO_TARGET_DIR": "/tmp/cargo-target",
     "COVERAGE_FILE": "/tmp/coverage",

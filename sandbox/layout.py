@@ -19,6 +19,8 @@ GPU_FOLDER = "/dev"
 _GPU_CONTROLS = ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools")
 _PRIVATE = ("/mea", "/tmp", "/var/tmp", "/dev/shm")
 _PROJECT_PROGRAMS = (".venv/bin", "node_modules/.bin")
+_GO_CACHE = ".gocache"
+"""Go's usual cache holds code from all the user's projects, so only one in the project is used."""
 _ETC = (
     "ld.so.cache ld-musl-* localtime timezone os-release debian_version protocols services mime.types locale.alias "
     "alternatives fonts ssl/certs ssl/cert.pem ssl/openssl.cnf pki/tls/certs pki/tls/cert.pem pki/ca-trust/extracted "
@@ -85,6 +87,7 @@ class Layout:
         self._spellings = sorted({project, state, *self._closed}, key=len, reverse=True)
         tools = Toolchain(environ, self._closed)
         tools.discover()
+        tools.add_settings_above(project)
         for name in (".venv", "venv", "env"):
             tools.add_venv_base(join(project, name))
         user, group = _names()
@@ -180,7 +183,8 @@ class Layout:
         path = ":".join([*first, self._env["PATH"]])
         # CUDA numbers the GPUs that it can open from 0, whatever their numbers outside.
         gpus = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(launch.gpus))))} if launch.gpus else {}
-        return {**self._env, "PATH": path, **gpus, **launch.env}
+        caches = {"GOCACHE": cache} if (cache := join(self._project, _GO_CACHE)) in targets else {}
+        return {**self._env, "PATH": path, **gpus, **caches, **launch.env}
 
 
 def refuse_links(steps: list[Step]) -> None:

@@ -4,8 +4,10 @@ import contextlib
 import glob
 import hashlib
 import os
+import re
 from collections.abc import Iterator, Mapping
 from os.path import basename, dirname, exists, isdir, join, realpath
+from pathlib import Path
 
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store", "/gnu/store")
 
@@ -22,6 +24,13 @@ _PARTS = ("bin", "lib", "lib64", "libexec", "include", "share", "pyvenv.cfg")
 _SELF_CONTAINED = ("conda-meta", "lib/modules", "pkg/tool", "Cellar")
 """Marks of conda, a JDK, Go and Homebrew, which use all of their folder."""
 _CREDENTIALS = ("pip.conf", ".condarc", "condarc", "condarc.d", ".mambarc", ".npmrc", "etc/npmrc", "pkgs", ".git")
+_SETTINGS = (
+    r"\.?(ruff|rustfmt|clippy|isort|mypy|pytest|tox|golangci|swiftlint|rubocop)\.(toml|ini|cfg|ya?ml)"
+    r"|\.(editorconfig|flake8|pylintrc|clang-format|clang-tidy|shellcheckrc|prettierignore|eslintignore)"
+    r"|\.(prettierrc|eslintrc|stylelintrc|markdownlint)(\.\w+)?|(prettier|eslint)\.config\.\w+"
+    r"|pyproject\.toml|setup\.cfg|biome\.jsonc?|tsconfig[\w.]*\.json|rust-toolchain(\.toml)?"
+)
+"""The files of formatters, linters and compilers."""
 _SHARED_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm", "/run", "/etc", "/opt", "/home", "/mnt", "/proc", "/sys")
 
 
@@ -117,11 +126,34 @@ class Toolchain:
                 self.env["RUSTUP_HOME"] = rustup
             if any([self.show(join(cargo, part)) for part in ("registry", "git")]):  # noqa: C419
                 self.env["CARGO_HOME"] = cargo
+        if any(exists(join(folder, "go")) for folder in folders):
+            self._add_go_modules()
         if self.show(pythons := self._root("UV_PYTHON_INSTALL_DIR", join(self._data, "uv/python"))):
             self.env["UV_PYTHON_INSTALL_DIR"] = pythons
         user_base = self._root("PYTHONUSERBASE", ".local")
         if join(user_base, "bin") in folders and glob.glob(glob.escape(user_base) + "/lib/python*/site-packages"):
             self.env["PYTHONUSERBASE"] = user_base
+
+    def _add_go_modules(self) -> None:
+        workspace = (self._environ.get("GOPATH") or join(self._home, "go")).partition(":")[0]
+        modules = self._root("GOMODCACHE", join(workspace, "pkg/mod"))
+        if self.show(modules):
+            self.env["GOMODCACHE"] = modules
+            # Whole clones, with their history and their remotes' addresses. No build reads them.
+            if exists(clones := join(modules, "cache/vcs")):
+                self.hidden.add(realpath(clones))
+
+    def add_settings_above(self, project: str) -> None:
+        """Tools look upwards for their settings. In a monorepo they would quietly use their defaults instead."""
+        folders = [Path(project), *Path(project).parents]
+        top = next((n for n, folder in enumerate(folders) if exists(folder / ".git")), 0)
+        if inside(self._home, realpath(folders[top])):
+            return  # A repository of dot files is no monorepo.
+        for folder in folders[1 : top + 1]:
+            for name in glob.glob("*", root_dir=folder, include_hidden=True):
+                path = folder / name
+                if re.fullmatch(_SETTINGS, name) and path.is_file() and not path.is_symlink():
+                    self.show(str(path))
 
     def _add_folder(self, folder: str) -> None:
         real = realpath(folder)

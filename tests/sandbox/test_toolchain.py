@@ -180,3 +180,23 @@ def test_cargo_builds_from_its_read_only_registry_cache(inside, tmp_path, monkey
         on_host("no_proxy=127.0.0.1 cargo fetch", tree)
         server.shutdown()
     assert inside("cargo run -q --offline") == "42\n"
+
+
+def test_gos_modules_show_without_their_clones_or_the_build_cache(inside, home, monkeypatch):
+    write(home / "go/bin/go", "#!/bin/sh\ncat $GOMODCACHE/leaf", 0o755)
+    write(home / "go/pkg/mod/leaf", "leaf")
+    for path in ("go/pkg/mod/cache/vcs/clone/config", "go/src/other/main.go", ".cache/go-build/00/entry"):
+        write(home / path)
+    for name in ("GOPATH", "GOMODCACHE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PATH", f"{home}/go/bin:{SYSTEM}")
+    assert inside(f"go; grep -Rsl secret {home} || :") == "leaf"
+
+
+@pytest.mark.parametrize(("top", "shown"), [("code", True), (".", False), (None, False)])
+def test_settings_above_the_project_show_only_within_a_repository_below_home(inside, home, top, shown):
+    settings = write(home / "code/.editorconfig", "mine")
+    (project := home / "code/project").mkdir()
+    if top:
+        write(home / top / ".git/HEAD")
+    assert inside(f"cat {settings} 2> /dev/null || :", project=project) == ("mine" if shown else "")
