@@ -49,8 +49,9 @@ def hint(command: str, outcome: Outcome, hidden: Sequence[str], named: PathSet, 
 def _mentioned(text: str, hidden: Sequence[str], named: PathSet) -> str | None:
     for path in filter(text.__contains__, hidden):
         # A plain word such as `build` counts only where it is used as a path.
-        after = r"(?![\w-]|\.\w)" if "." in path or "/" in path else "(?=/)"
-        for mention in re.findall(rf"(?<![\w.-]){re.escape(path)}{after}(?:/[\w./-]*\w)?", text):
+        name = re.escape(path)
+        as_path = name if "." in path or "/" in path else f"(?:(?<=/){name}|{name}(?=/))"
+        for mention in re.findall(rf"(?<![\w.-]){as_path}(?![\w-]|\.\w)(?:/[\w./-]*\w)?", text):
             if not (named.covers(mention) or named.reaches(mention)):
                 return path
     return None

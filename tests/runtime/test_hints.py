@@ -10,9 +10,11 @@ def test_a_hidden_path_is_blamed_only_if_the_contract_does_not_name_it(project):
     report = project.run(
         contract("named", "grep 9 data/a.csv", reads=["data/a.csv"]),
         contract("other", "grep 2 data/b.csv", reads=["data/a.csv"]),
+        contract("whole", 'ls "$PWD/data"'),
     )
     assert report.contract("named").reason.endswith("exited with 1")
     assert "data is ignored" in report.contract("other").reason
+    assert "data is ignored" in report.contract("whole").reason
 
 
 def test_ignored_files_that_a_build_makes_are_not_blamed(project):
