@@ -20,10 +20,16 @@ def run_with(
     """With the outcome come the hosts that were refused."""
     if not hosts and not keys:
         return sandbox.run(launch, stop), ()
+    launch = _able_to_download(launch, hosts)
     with gateway.open(hosts, _handles(keys)) as passage:
         launch = replace(launch, ports=passage.ports, env={**passage.env, **launch.env, **_variables(keys, passage)})
         outcome = _run_masked(sandbox, launch, stop, mask_for(keys)) if keys else sandbox.run(launch, stop)
     return outcome, _masked_hosts(passage.refused, keys)
+
+
+def _able_to_download(launch: Launch, hosts: Sequence[str]) -> Launch:
+    """The host's Go modules are read-only. With the variable empty, Go keeps its own in the private HOME."""
+    return replace(launch, env={"GOMODCACHE": "", **launch.env}) if hosts else launch
 
 
 def _handles(keys: Sequence[Key]) -> list[Handle]:
@@ -71,7 +77,7 @@ def agent_with(
     """`run_with` for an agent. Its events take the place of its output for `launch.on_output`."""
     from .agents.run import run_agent
 
-    mask, show = mask_for(keys), launch.on_output
+    mask, show, launch = mask_for(keys), launch.on_output, _able_to_download(launch, hosts)
     request = replace(
         request,
         hosts=tuple(hosts),

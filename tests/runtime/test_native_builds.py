@@ -106,6 +106,14 @@ def test_go_uses_downloaded_modules_and_the_projects_cache(project, tmp_path, mo
     assert statuses(report) == {"format": "verified", "broken": "failed"}
 
 
+def test_a_command_with_a_network_gets_a_module_cache_that_it_can_write(project, tmp_path, monkeypatch):
+    tools = Folder(tmp_path / "go").write({"bin/go": "", "modules/leaf": ""})
+    monkeypatch.setenv("PATH", str(tools / "bin"), prepend=":")
+    monkeypatch.setenv("GOMODCACHE", str(tools / "modules"))
+    online = contract("online", 'test -z "$GOMODCACHE"', network="modules.example.com")
+    assert project.run(contract("offline", 'test -e "$GOMODCACHE/leaf"'), online).status == "completed"
+
+
 @pytest.mark.parametrize("cached", [False, True])
 def test_a_go_project_without_a_cache_is_told_how_to_get_one(project, capfd, cached):
     project.write({"go.mod": "module x\n", **({".gocache/README": ""} if cached else {})})
