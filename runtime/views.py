@@ -138,9 +138,10 @@ class Views:
         return any(f"{path}/".startswith(f"{output}/") for output in self._outputs)
 
     def tampered(self, view: View, capture: Capture) -> list[str]:
-        """The files of the audited tree that a check on a throwaway view changed. Rebuilding built code is fine."""
+        """The files of the audited tree that a check on a throwaway view changed. Ignored inputs may be rebuilt."""
         changes = self._trees.diff(view.tree, capture.tree)
-        return [change.path for change in changes if not change.is_folder and change.path not in self._built]
+        paths = (change.path for change in changes if not change.is_folder and change.path not in self._built)
+        return [path for path in paths if not self._trees.entry(self._private, path)]
 
 
 def host_paths(contract: Contract, project: str) -> list[str]:
