@@ -86,11 +86,14 @@ async def _refuse(context: Context, auditor: Auditor, guard: BoundCheck, start: 
     """Explain a guard that fails on the starting tree."""
     evidence = context.state.evidence_for(guard.key, start)[-1]
     writing = bind(guard.check.model_copy(update={"scratch": True}), None, guard.scope)
+    failure, _, hint = evidence.detail.partition("; ")
     remedy = 'If it is meant to pass only once the work is done, give it `when = "end"`.'
     if evidence.verdict == "fail" and (await auditor.prove(writing, start, "start")).verdict == "pass":
-        remedy = "It passes where it may write beside its sources, so give it `scratch = true`."
+        remedy = "It passes where it may write beside its sources, so give it `scratch = true` (`--scratch`)."
+    elif hint:
+        failure, remedy = evidence.detail, ""
     raise MeaError(
-        f"The {guard} does not pass on the project as it is: it {evidence.detail}.\nNothing was run. {remedy}\n\n"
+        f"The {guard} does not pass on the project as it is: it {failure}.\nNothing was run. {remedy}\n\n"
         + tail(context.ledger.output(evidence.execution.log), 40)
     )
 

@@ -49,6 +49,13 @@ def test_a_guard_that_fails_at_the_start_gets_the_remedy_that_fits(project, guar
         project.run(contract("c", "true"), guards=[guard])
 
 
+@pytest.mark.parametrize(("guard", "remedy"), [("touch out", "--scratch"), ("blak", "check its spelling")])
+def test_a_guard_that_fails_at_the_start_gets_one_remedy(project, guard, remedy):
+    with pytest.raises(MeaError) as refusal:
+        project.run(contract("c", "true"), guards=[guard])
+    assert str(refusal.value).count(remedy) == 1 and "when" not in str(refusal.value)
+
+
 def test_a_change_that_breaks_a_guard_twice_is_not_called_a_clash(project):
     steady = [contract(f"ok{n}", f"sleep 0.{n}; touch ok{n}", f"ok{n}") for n in range(1, 9)]
     report = project.run(contract("bad", "sleep 0.3; touch bad", "bad"), *steady, guards=["test ! -e bad"], jobs=9)
