@@ -1,10 +1,12 @@
-"""The remedy for a failure that the sandbox may have caused. Each is worded to follow the reason."""
+"""Remedies for trouble that the sandbox may have caused."""
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from ..sandbox.protocol import Outcome
 from ..scheduler.paths import PathSet
+from .plans.models import Plan
 
 # Neither cmake nor javac says why it can't make a folder.
 _READ_ONLY = re.compile(
@@ -27,7 +29,7 @@ _REMEDIES = {
 
 
 def hint(command: str, outcome: Outcome, hidden: Sequence[str], named: PathSet, *, read_only: bool) -> str:
-    """`hidden` holds the project's ignored paths, and `named` those of them that the contract is shown."""
+    """Worded to follow a failure's reason. `hidden` holds the ignored paths, and `named` those that were shown."""
     output = outcome.output[-20_000:].decode(errors="replace")
     if remedy := next((remedy for sign, remedy in _REMEDIES.items() if sign in output), None):
         return f"; {remedy}"
@@ -55,3 +57,16 @@ def _mentioned(text: str, hidden: Sequence[str], named: PathSet) -> str | None:
             if not (named.covers(mention) or named.reaches(mention)):
                 return path
     return None
+
+
+def before_run(plan: Plan, root: Path) -> str | None:
+    """Advice on a run that the sandbox would make far slower than it need be."""
+    if plan.setup or not (root / "go.mod").exists() or (root / ".gocache").exists():
+        return None
+    checks = [*plan.guards, *(check for contract in plan.demands for check in contract.checks)]
+    if not any(re.search(r"\b(go (test|vet|build|run)|make)\b", check.run) for check in checks):
+        return None
+    return (
+        "Each sandbox will compile Go's standard library anew. To spare that, add .gocache to .gitignore and run your "
+        "checks once with GOCACHE=$PWD/.gocache."
+    )

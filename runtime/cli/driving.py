@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import os
-import re
 import signal
 import sys
 import time
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from ..errors import MeaError
 from ..events import Options
+from ..hints import before_run
 from ..home import RunFolder, project_root
 from ..plans.models import Plan
 from ..reports.report import load_report
@@ -27,26 +27,15 @@ _EXIT_STATUSES = {"completed": 0, "waiting": 3, "cancelled": CANCELLED}
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _ECHO_SECONDS = 2
 """A signal this soon after the first is the same one, passed on by a wrapper such as `timeout` or `uv run`."""
-_GO_CACHE_NOTE = (
-    "Each sandbox will compile Go's standard library anew. To spare that, add .gocache to .gitignore and run your "
-    "checks once with GOCACHE=$PWD/.gocache."
-)
 
 Work = Callable[[Session], Awaitable[None]]
 
 
 def start(plan: Plan, project: str | Path, options: Options, limit: int | None = None) -> tuple[RunFolder, State]:
     root = project_root(project)
-    if not options.image and _compiles_go_afresh(plan, root):
-        output.tell([[(_GO_CACHE_NOTE, "warn")]])
+    if not options.image and (advice := before_run(plan, root)):
+        output.tell([[(advice, "warn")]])
     return drive(root, lambda session: session.start(plan, options, limit))
-
-
-def _compiles_go_afresh(plan: Plan, root: Path) -> bool:
-    if plan.setup or not (root / "go.mod").exists() or (root / ".gocache").exists():
-        return False
-    checks = [*plan.guards, *(check for contract in plan.demands for check in contract.checks)]
-    return any(re.search(r"\b(go (test|vet|build|run)|make)\b", check.run) for check in checks)
 
 
 def go_on(folder: RunFolder, how: Resumption) -> tuple[RunFolder, State]:

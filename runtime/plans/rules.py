@@ -29,12 +29,11 @@ _SYNONYMS = {
     "jobs": "contract",
 }
 _QUOTED = re.compile(r"""'[^']*'|"(?:[^"\\]|\\.)*+"?|\\.|<<.*""", re.DOTALL)
+_GIT_DIFF = r"git diff(?: HEAD| --cached| --staged| --diff-filter=\w+| -z)*"
 _CHANGED_FILES = re.compile(
-    r"(?:^|[;&|(`!]\s*)"
-    r"(git diff(?: HEAD)?(?= [-\w= ]*?(?:--check|--cached|--staged|--name-only|--name-status)\b)"
-    r"(?: -(?!-no-index|-exit-code|-quiet)[-\w=]+| HEAD)+|pre-commit run)(?= -- | *(?:$|[;&|)`]))"
+    rf"{_GIT_DIFF} --check(?: HEAD)?\Z|{_GIT_DIFF} --name-only(?: HEAD| -[^|;&]*)? *\| *xargs|pre-commit run\Z"
 )
-"""Commands that look only at what differs from the last commit."""
+"""Commands that do nothing but look at what differs from the last commit."""
 
 
 def nearest(word: str, known: Collection[str]) -> str | None:
@@ -109,13 +108,11 @@ def _pasted_space(*commands: str) -> str | None:
 
 
 def _blind(*checks: "Check") -> str | None:
-    """Such a check would pass whatever the work is. One with `scratch` may be looking at changes of its own."""
+    """Such a check would pass whatever the work is."""
     for check in checks:
-        if (found := _CHANGED_FILES.search(check.run)) and not (
-            check.scratch and re.search("[;&|]", check.run[: found.start(1)])
-        ):
+        if found := _CHANGED_FILES.match(check.run.strip()):
             return (
-                f": {shown(found[1])} would see no change, since a check runs on a clean checkout of the result; "
+                f": {shown(found[0])} would see no change, since a check runs on a clean checkout of the result; "
                 "give it files, with {item} or `git ls-files`, or use a plain `git diff` at the end of 'run'"
             )
     return None

@@ -141,7 +141,7 @@ def test_a_subfolder_is_formatted_by_its_repositorys_settings(tmp_path, snapshot
         "git diff HEAD --check",
         "git diff --cached --check",
         "git diff --name-only -- '*.py' | xargs ruff check",
-        "ruff check $(git diff --name-only --diff-filter=d HEAD)",
+        "git diff --name-only --diff-filter=d HEAD | xargs ruff check",
         "pre-commit run",
         {"run": "git diff --check", "scratch": True},
     ],
@@ -156,6 +156,7 @@ def test_a_check_that_could_see_no_change_is_refused(project, check):
     "check",
     [
         "git diff --exit-code",
+        'test -z "$(git diff --name-only)"',
         "git diff --no-index --check /dev/null a.py",
         "git diff --check $(git hash-object -t tree /dev/null)",
         "pre-commit run --all-files",
