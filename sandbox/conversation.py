@@ -14,6 +14,11 @@ from .output import Output
 from .protocol import Ending, Launch, Limits, Outcome, SandboxError, Stop
 from .streams import Streams
 
+try:
+    from os import memfd_create  # It saves loading ctypes.
+except ImportError:
+    from .kernel import memfd_create
+
 if TYPE_CHECKING:
     from .watchdog import Sample, Watchdog
 
@@ -27,7 +32,7 @@ _watched: set[object] = set()
 
 def send(channel: socket.socket, value: object, *handles: int) -> None:
     """A message has a size limit and a file has none, so the value goes in a file."""
-    file = os.memfd_create("mea")
+    file = memfd_create("mea")
     try:
         os.pwrite(file, marshal.dumps(value), 0)  # pyright: ignore[reportArgumentType]
         socket.send_fds(channel, [b"."], [file, *handles], socket.MSG_NOSIGNAL)

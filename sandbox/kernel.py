@@ -1,4 +1,7 @@
-"""The Linux calls that the launcher needs and `os` lacks. Like the launcher, it imports little, to start fast."""
+"""The Linux calls that the launcher needs and `os` lacks. Like the launcher, it imports little, to start fast.
+
+A Python that was built for old systems, as conda's is, lacks more of them than a distribution's does.
+"""
 
 import _socket
 import ctypes
@@ -8,7 +11,7 @@ NEW_MOUNTS, NEW_USERS, NEW_PIDS, NEW_NETWORK = 0x20000, 0x10000000, 0x20000000, 
 READ_ONLY, NO_SUID, NO_DEVICES = 1, 2, 4
 """The same bits serve `mount` and `mount_setattr`."""
 
-_OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
+_PIDFD_SEND_SIGNAL, _OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 424, 428, 429, 437, 442
 _AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
 _libc = ctypes.CDLL(None, use_errno=True)
 _NO_LINKS = (ctypes.c_uint64 * 3)(os.O_PATH | os.O_CLOEXEC, 0, 0x04)
@@ -35,6 +38,16 @@ def enter(namespace: int) -> None:
 def send(channel: _socket.socket, message: bytes, handles: list[int]) -> None:
     rights = bytes((ctypes.c_int * len(handles))(*handles))
     channel.sendmsg([message], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, rights)])
+
+
+def memfd_create(name: str) -> int:
+    """A file in memory, closed on `exec`."""
+    return _checked(_libc.memfd_create(name.encode(), 1), "memfd_create")
+
+
+def signal(process: int, number: int) -> None:
+    """`process` is a handle on its folder in /proc."""
+    _syscall("pidfd_send_signal", _PIDFD_SEND_SIGNAL, process, number, None, 0)
 
 
 def die_with_parent() -> None:

@@ -3,6 +3,8 @@
 import _signal  # pyright: ignore[reportMissingImports]
 import os
 
+from . import kernel
+
 
 def view(init: int) -> int | None:
     """A handle on /proc/`init`, once the sandbox has its own root. Before that, `root/proc` would be the host's."""
@@ -30,8 +32,8 @@ def terminate(folders: list[str]) -> None:
         except OSError:
             continue
         try:
-            _signal.pidfd_send_signal(process, _signal.SIGTERM)
-            _signal.pidfd_send_signal(process, _signal.SIGCONT)
+            kernel.signal(process, _signal.SIGTERM)
+            kernel.signal(process, _signal.SIGCONT)
         except OSError:
             pass
         finally:

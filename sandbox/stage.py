@@ -62,7 +62,7 @@ class Handles(list[int]):
         return f"/proc/self/fd/{self.open(path)}"
 
     def holding(self, data: bytes) -> int:
-        handle = self.keep(os.memfd_create("mea"))
+        handle = self.keep(kernel.memfd_create("mea"))
         os.pwrite(handle, data, 0)
         return handle
 

@@ -41,8 +41,9 @@ def test_a_large_limit_notices_a_filling_disk_without_a_first_walk(tmp_path, mon
 
 def test_an_ordinary_user_is_held_to_the_limits(tmp_path):
     hold = "python3 -c 'import os, time; {}; time.sleep({})'".format
+    in_memory = 'import ctypes; f = ctypes.CDLL(None).memfd_create(b"x", 0)'
     cases = {
-        hold('f = os.memfd_create("x"); [os.write(f, bytes(1 << 20)) for _ in range(200)]', 20): "memory",
+        hold(f"{in_memory}; [os.write(f, bytes(1 << 20)) for _ in range(200)]", 20): "memory",
         hold('data = b"x" * (50 << 20); os.fork(); os.fork()', 0.6): "exited",
         "mkdir shut; exec 3> shut/file; chmod 0 shut; head -c 200000000 /dev/zero >&3; sleep 20": "disk",
     }
