@@ -56,7 +56,8 @@ def _patience() -> int:
 
 
 def _root(error: BaseException) -> BaseException:
-    while inner := error.__cause__ or error.__context__:
+    # A SandboxError further down is why Docker was tried, and not why it failed.
+    while (inner := error.__cause__ or error.__context__) and not isinstance(inner, SandboxError):
         error = inner
     return error
 

@@ -25,8 +25,9 @@ def test_an_unknown_choice(tmp_path):
 
 def test_a_refused_bubblewrap_is_diagnosed(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", fake_bwrap(tmp_path / "tools"))
-    with pytest.raises(SandboxError, match=r"(?s)does not work here.*uid map: Permission denied\n."):
+    with pytest.raises(SandboxError, match=r"(?s)does not work here.*uid map: Permission denied\n.") as caught:
         open_sandbox("auto", tmp_path / "state", str(tmp_path / "project"))
+    assert "mea-tests.sock: No such file or directory" in str(caught.value)
 
 
 def test_a_bwrap_in_the_project_is_never_run(tmp_path, monkeypatch):
