@@ -165,10 +165,12 @@ class Bubblewrap:
         with self._lock:
             if self._closed:
                 raise SandboxError("The sandbox is closed.")
-            if self._launcher.process.poll() is not None:
-                self._launcher.close()
-                self._launcher = _Launcher(self.program, self.staged)
-                self._launcher.prepare(self._layout)
+            if self._launcher.process.poll() is None:
+                with contextlib.suppress(BrokenPipeError):  # A dying one closes its sockets first.
+                    return self._launcher, self._launcher.lane()
+            self._launcher.close()
+            self._launcher = _Launcher(self.program, self.staged)
+            self._launcher.prepare(self._layout)
             return self._launcher, self._launcher.lane()
 
     def close(self) -> None:

@@ -119,6 +119,15 @@ def test_a_killed_launcher_is_a_fault_and_is_replaced(sandbox):
     assert sandbox.run(shell("exit 4")).exit_code == 4
 
 
+def test_a_launcher_that_no_longer_listens_is_replaced_before_it_has_exited(tmp_path, monkeypatch):
+    with contextlib.closing(open_sandbox("bwrap", tmp_path / "state", str(tmp_path / "project"))) as sandbox:
+        launcher = sandbox._launcher
+        launcher.idle.pop().close()
+        launcher.control.shutdown(socket.SHUT_WR)
+        monkeypatch.setattr(launcher.process, "poll", lambda: None)
+        assert sandbox.run(shell("exit 4")).exit_code == 4
+
+
 def test_closing_cancels_and_variables_stay_off_the_host(sandbox):
     mark, secret = uuid.uuid4().hex, uuid.uuid4().hex
     with ThreadPoolExecutor(1) as pool:
