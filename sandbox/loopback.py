@@ -7,8 +7,8 @@ import os
 from . import kernel
 
 _SET_FLAGS, _LOOPBACK_UP = 0x8914, b"lo".ljust(16, b"\0") + b"\1".ljust(24, b"\0")
-_TABLES = ("sockstat", "dev", "snmp", "ip6_flowlabel")
-"""All that a process with no privilege can leave: a socket, whatever comes of a packet, a counter or a flow label."""
+_TABLES = ("sockstat", "snmp", "snmp6", "ip6_flowlabel")
+"""All that a process with no privilege can leave: a socket, whatever comes of trying to send, or a flow label."""
 
 
 class Loopback:
@@ -31,7 +31,7 @@ class Loopback:
             control.close()
         paths = [f"/proc/thread-self/net/{name}" for name in _TABLES]
         self._tables = [os.open(path, os.O_RDONLY) for path in paths if os.path.exists(path)]  # IPv6 may be off.
-        self._new = self._state()
+        self._new = self._state() or None  # With nothing to go by, it serves once.
 
     def _state(self) -> list[bytes]:
         texts = [os.pread(table, 4096, 0) for table in self._tables]

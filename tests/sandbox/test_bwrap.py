@@ -167,7 +167,8 @@ def test_a_mount_point_of_one_launch_is_not_in_the_next(sandbox, tmp_path):
     assert sandbox.run(shell("[ -e /a ]")).exit_code == 1
 
 
-def test_a_network_serves_again_only_if_nobody_used_it(sandbox):
+@pytest.mark.parametrize("use", ["udp/127.0.0.1/9", "tcp/::1/9", "udp/2001:db8::1/9"])
+def test_a_network_serves_again_only_if_nobody_used_it(sandbox, use):
     def network(script=":", **options):
         launch = Launch(("bash", "-c", f"readlink /proc/self/ns/net; {script}"), "/", (), 60, **options)
         name = sandbox.run(launch).output.split()[0].decode()
@@ -180,8 +181,8 @@ def test_a_network_serves_again_only_if_nobody_used_it(sandbox):
         first = network()
         assert first != os.readlink("/proc/self/ns/net")
         assert network(alone=True) != first
-        assert network("echo > /dev/udp/127.0.0.1/9") == first
-        assert network() != first
+        assert network(f"echo > /dev/{use}") == first
+        assert network() != first or (":" in use and not os.path.exists("/proc/net/snmp6"))
 
 
 def test_many_layers_and_a_work_folder_left_empty(sandbox, tmp_path):
