@@ -28,27 +28,35 @@ class Filling:
         self._helpers: dict[subprocess.Popen[bytes], int] = {}
         self._offers: list[bytes] = []
         self._entries = self._offered = 0
+        self._root: str | None = None
 
     def offer(self, prefix: str, tree: str) -> None:
-        """Name a folder of the tree to come, after those below it. `prefix` ends in `/`."""
-        self._offers.append(os.fsencode(f"{tree}{prefix}").hex().encode() + b"\n")
+        """Name each folder after those below it, up to the root. `prefix` ends in `/`, or is ''."""
+        if self._root:
+            return
+        if not prefix:
+            self._root = tree
+            return
+        self._offers.append(_line(prefix, tree))
         self._entries += self._trees.width(tree)
         if self._entries > self._offered + _BATCH:
             self._hand_over(wait=False)
 
     @contextlib.contextmanager
     def finishing(self, tree: str) -> Iterator[None]:
-        """The whole tree is written by the end of the block."""
-        enough = itertools.islice(self._trees.walk(tree), _MOST_HELPERS * _ENTRIES_A_HELPER)
-        self._entries, self._offers = sum(1 for _ in enough), [tree.encode().hex().encode() + b"\n"]
+        """The folder holds `tree` by the end of the block, even if that is not quite what was offered."""
+        root = self._root or tree
+        enough = itertools.islice(self._trees.walk(root), _MOST_HELPERS * _ENTRIES_A_HELPER)
+        self._entries, self._offers = sum(1 for _ in enough), [_line("", root)]
         with contextlib.closing(self):
             self._hand_over(wait=True)
             yield
-            _fill(self._trees, f"{self.folder}/", tree, self.mtime, set())
+            _fill(self._trees, f"{self.folder}/", root, self.mtime, set())
             for helper in self._helpers:
-                errors = helper.communicate()[1].decode(errors="replace")
+                errors = helper.communicate()[1].decode(errors="replace").splitlines()
                 if helper.returncode:
-                    raise OSError(f"could not write {self.folder}: {errors.strip().rpartition(chr(10))[2]}")
+                    raise OSError(f"Can't write {self.folder}: {errors[-1] if errors else 'a helper was killed'}.")
+        checkout.move(self._trees, self.folder, root, tree, self.mtime)
 
     def _hand_over(self, *, wait: bool) -> None:
         """Helpers that are behind miss an offer, which only leaves that folder for later."""
@@ -82,12 +90,27 @@ class Filling:
                 helper.kill()
 
 
+def make_folder(path: str) -> None:
+    """With its parents, to which `os.makedirs` would give whatever mode the umask allows."""
+    try:
+        os.mkdir(path, checkout.FOLDER_MODE)
+    except FileExistsError:
+        pass
+    except FileNotFoundError:
+        make_folder(os.path.dirname(path.rstrip("/")))
+        make_folder(path)
+
+
+def _line(prefix: str, tree: str) -> bytes:
+    return os.fsencode(tree + prefix).hex().encode() + b"\n"
+
+
 def _fill(trees: Trees, folder: str, tree: str, mtime: int, seen: set[str]) -> None:
     """Whoever makes a folder's first file writes the rest of them, so processes share the work without talking."""
     if folder in seen:
         return
     seen.add(folder)
-    os.makedirs(folder, checkout.FOLDER_MODE, exist_ok=True)
+    make_folder(folder)
     entries = trees.listing(tree).items()
     files = [item for item in entries if not item[1].is_folder]
     if files and not os.path.lexists(folder + files[0][0]):

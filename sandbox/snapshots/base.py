@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
@@ -19,24 +20,26 @@ from . import gitfiles
 
 _PACK_BYTES = 64 << 20
 
-Begun = tuple[Filling, str]
-"""A folder that is being filled, and the tree that it will hold."""
-
 
 class Base:
     """`files` holds the tree; `objects` holds its git objects and the shared half of a split index."""
 
-    def __init__(self, trees: Trees, bases: Path, tree: str, *, with_files: bool, begun: Begun | None = None) -> None:
+    def __init__(self, trees: Trees, bases: Path, tree: str, *, with_files: bool, draft: Filling | None = None) -> None:
+        """A `draft` becomes the files of a base that has to be made from nothing."""
         self.tree = tree
         self._trees = trees
         bases.mkdir(parents=True, exist_ok=True)
         with locked(bases / "lock"):
             self._folder, self._lock, state = self._claim(bases, with_files)
             self.files, self.objects = str(self._folder / "files"), self._folder / "objects"
-            begun = begun if state["objects"] is None else None
-            self.stamp: int = begun[0].mtime if begun else state["stamp"]
-            if state["objects"] != tree or (with_files and state["files"] != tree):
-                self._update(state, with_files, begun)
+            if state["objects"] is None:
+                remove(self._folder)
+                state["stamp"] = draft.mtime if draft else new_stamp()
+            else:
+                draft = None
+            self.stamp: int = state["stamp"]
+            if not _holds(state, tree, with_files):
+                self._update(state, with_files, draft)
             fcntl.flock(self._lock, fcntl.LOCK_SH)
         self.shared_index: str = state["index"]
         self._paths = (self._folder / "paths").read_bytes().split(b"\0")
@@ -47,7 +50,7 @@ class Base:
         for number in itertools.count():
             folder, lock = bases / str(number), (bases / f"{number}.lock").open("a")
             state = _read_state(folder)
-            if state["objects"] == self.tree and (not with_files or state["files"] == self.tree):
+            if _holds(state, self.tree, with_files):
                 return folder, lock, state
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -57,22 +60,29 @@ class Base:
                 return folder, lock, state
         raise AssertionError
 
-    def _update(self, state: dict, with_files: bool, begun: Begun | None) -> None:
+    def _update(self, state: dict, with_files: bool, draft: Filling | None) -> None:
         # Without its state a base is rebuilt, so dying halfway is harmless.
-        remove(self._folder if state["objects"] is None else self._folder / "state")
+        remove(self._folder / "state")
         os.makedirs(self.files, checkout.FOLDER_MODE, exist_ok=True)
-        if with_files and state["files"] == EMPTY and not begun:
-            begun = Filling(self._trees, self.files, self.stamp, self._lock.fileno()), self.tree
-        with begun[0].finishing(begun[1]) if begun else contextlib.nullcontext():
+        with self._writing_files(state["files"], draft) if with_files else contextlib.nullcontext():
             if state["objects"] != self.tree:
                 state |= {"objects": self.tree, "index": self._write_objects()}
-        if begun:
-            os.rename(begun[0].folder, self.files)
         if with_files:
-            checkout.move(self._trees, self.files, begun[1] if begun else state["files"], self.tree, self.stamp)
             state["files"] = self.tree
-        (self._folder / "state.new").write_text(json.dumps(state | {"stamp": self.stamp}))
+        (self._folder / "state.new").write_text(json.dumps(state))
         (self._folder / "state.new").replace(self._folder / "state")
+
+    @contextlib.contextmanager
+    def _writing_files(self, held: str, draft: Filling | None) -> Iterator[None]:
+        """Helpers fill an empty folder while the block runs."""
+        if held == EMPTY:
+            filling = draft or Filling(self._trees, self.files, self.stamp, self._lock.fileno())
+            with filling.finishing(self.tree):
+                yield
+            os.rename(filling.folder, self.files)
+        else:
+            checkout.move(self._trees, self.files, held, self.tree, self.stamp)
+            yield
 
     def _write_objects(self) -> str:
         """Always from nothing: what the user has since removed from the project must not be readable inside."""
@@ -137,6 +147,10 @@ def new_stamp() -> int:
     return int(time.time()) - 4
 
 
+def _holds(state: dict, tree: str, with_files: bool) -> bool:
+    return state["objects"] == tree and (not with_files or state["files"] == tree)
+
+
 def _read_state(folder: Path) -> dict:
     """A base is never synced to disk, so one from before the last boot is not trusted."""
     boot = time.time() - time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
@@ -146,4 +160,4 @@ def _read_state(folder: Path) -> dict:
             return state
     except (FileNotFoundError, ValueError):
         pass
-    return {"boot": boot, "stamp": new_stamp(), "files": EMPTY, "objects": None}
+    return {"boot": boot, "files": EMPTY, "objects": None}

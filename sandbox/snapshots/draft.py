@@ -14,25 +14,15 @@ class Draft:
         self._trees, self._bases = trees, snapshots / "bases"
         self._scratch = Scratch(snapshots)
         self._filling = Filling(trees, str(self._scratch.path / "files"), new_stamp(), self._scratch.lock)
-        self._root: str | None = None
+        self.offer = self._filling.offer
 
     @staticmethod
     def is_of_use(snapshots: Path) -> bool:
         return sys.platform == "linux" and is_missing(snapshots / "bases")
 
-    def offer(self, prefix: str, tree: str) -> None:
-        """Take each folder as it is stored, the root last."""
-        if self._root:
-            return
-        if prefix:
-            self._filling.offer(prefix, tree)
-        else:
-            self._root = tree
-
     def finish(self, tree: str) -> None:
         """Make it the base for `tree`, which may hold more than was offered."""
-        assert self._root
-        Base(self._trees, self._bases, tree, with_files=True, begun=(self._filling, self._root)).close()
+        Base(self._trees, self._bases, tree, with_files=True, draft=self._filling).close()
 
     def close(self) -> None:
         self._filling.close()

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from .. import checkout
 from ..files import remove
+from ..filling import make_folder
 from ..protocol import Mount, Overlay
 from ..store import EMPTY
 from ..trees import Trees
@@ -41,7 +42,7 @@ class OverlaySlot:
             remove(full)
             if new == original and not (new and new.is_folder):
                 continue
-            os.makedirs(os.path.dirname(full), checkout.FOLDER_MODE, exist_ok=True)
+            make_folder(os.path.dirname(full))
             if new is None:
                 _whiteout(full)
                 continue
@@ -62,7 +63,7 @@ class OverlaySlot:
         for path in movable:
             folder, entry = f"{self.written}/{path}", self._trees.entry(self.tree or EMPTY, path)
             assert entry
-            os.makedirs(folder, checkout.FOLDER_MODE)
+            make_folder(folder)
             os.setxattr(folder, _OPAQUE, b"y")
             for inner, held in self._trees.walk(entry.id, path + "/"):
                 checkout.write(self._trees.store, f"{self.written}/{inner}", held, self._base.mtime(inner, held))
