@@ -1,6 +1,7 @@
 """The one worker function: run a command on a snapshot in a sandbox. It is the same here and on a cluster."""
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,7 @@ from ..sandbox.protocol import Bind, Launch, Limits, Mount, Outcome, Sandbox, Sa
 from ..sandbox.snapshots import Capture, CaptureError, Snapshot, Snapshots, View
 from ..sandbox.trees import FOLDER, Trees
 from ..scheduler.paths import PathSet
+from .ages import ages
 from .builds import Builds, Recipe
 from .folder.ignore import IgnoreRules, is_cache
 from .leaks import find_leak
@@ -103,7 +105,9 @@ class Worker:
             raise SandboxError(f"Overlay snapshots don't work in {state}. Use `--snapshots copy`, or move MEA_HOME.")
         self.stop = Stop(GRACE)
         self._site, self._trees, self._sandbox, self._node = site, trees, sandbox, node
-        self._snapshots = Snapshots(trees, state / "snapshots", site.project, site.base, overlay=overlay)
+        self._ignored = functools.lru_cache(4096)(site.rules.ignored)
+        times = ages(trees, site.base, site.outputs, self._ignored)
+        self._snapshots = Snapshots(trees, state / "snapshots", site.project, site.base, times, overlay=overlay)
         self._printing = Printing()
         self.live = self._printing.fresh
         self._gateway = Gateway(state / "gateway")
@@ -197,7 +201,7 @@ class Worker:
         outputs = self._site.outputs
         if outputs.covers(path) or (is_folder and outputs.reaches(path)):
             return False
-        return self._site.rules.ignored(path, is_folder)
+        return self._ignored(path, is_folder)
 
     def close(self) -> None:
         self._gateway.close()

@@ -7,9 +7,9 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from .. import checkout
 from ..files import locked, remove
@@ -21,13 +21,24 @@ from . import gitfiles
 _PACK_BYTES = 64 << 20
 
 
+class Ages(NamedTuple):
+    """Modification times, all older than anything that a command writes."""
+
+    seconds: Callable[[str, Entry], int] = lambda _path, _entry: 0
+    """How much newer than the base's stamp a file is: at most 2."""
+    apart: Sequence[str] = ()
+    """The base's files for which that is not 0."""
+
+
 class Base:
     """`files` holds the tree; `objects` holds its git objects and the shared half of a split index."""
 
-    def __init__(self, trees: Trees, bases: Path, tree: str, *, with_files: bool, draft: Filling | None = None) -> None:
+    def __init__(
+        self, trees: Trees, bases: Path, tree: str, ages: Ages, *, with_files: bool, draft: Filling | None = None
+    ) -> None:
         """A `draft` becomes the files of a base that has to be made from nothing."""
         self.tree = tree
-        self._trees = trees
+        self._trees, self._ages = trees, ages
         bases.mkdir(parents=True, exist_ok=True)
         with locked(bases / "lock"):
             self._folder, self._lock, state = self._claim(bases, with_files)
@@ -44,6 +55,8 @@ class Base:
         self.shared_index: str = state["index"]
         self._paths = (self._folder / "paths").read_bytes().split(b"\0")
         self.size = len(self._paths)
+        if with_files:
+            self.set_times(self.files)
 
     def _claim(self, bases: Path, with_files: bool) -> tuple[Path, TextIO, dict]:
         """The first base that nobody uses, or that others use for the same tree."""
@@ -124,8 +137,13 @@ class Base:
         return bisect.bisect_left(self._paths, path)
 
     def mtime(self, path: str, entry: Entry) -> int:
-        """Changed files are newer than the rest, and all are older than anything that a command writes."""
-        return self.stamp if self.entry(path) == entry else self.stamp + 1
+        return self.stamp + self._ages.seconds(path, entry)
+
+    def set_times(self, folder: str) -> None:
+        """Finish a checkout of the base in which every file has the stamp."""
+        for path in self._ages.apart:
+            if entry := self.entry(path):
+                os.utime(f"{folder}/{path}", (self.mtime(path, entry),) * 2, follow_symlinks=False)
 
     def close(self) -> None:
         self._lock.close()

@@ -38,6 +38,7 @@ class CopySlot:
         self._watch.listen(each_file=True)
         with Filling(self._trees, self.written, self._base.stamp, lock).finishing(self._base.tree):
             paths = [path for path, _ in self._trees.walk(self._base.tree)]
+        self._base.set_times(self.written)
         for path in paths:
             self._watch.note(path)
         self._holds = self._base.tree

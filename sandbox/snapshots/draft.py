@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..filling import Filling
 from ..trees import Trees
-from .base import Base, is_missing, new_stamp
+from .base import Ages, Base, is_missing, new_stamp
 from .scratch import Scratch
 
 
@@ -22,7 +22,7 @@ class Draft:
 
     def finish(self, tree: str) -> None:
         """Make it the base for `tree`, which may hold more than was offered."""
-        Base(self._trees, self._bases, tree, with_files=True, draft=self._filling).close()
+        Base(self._trees, self._bases, tree, Ages(), with_files=True, draft=self._filling).close()
 
     def close(self) -> None:
         self._filling.close()

@@ -46,7 +46,7 @@ class OverlaySlot:
             if new is None:
                 _whiteout(full)
                 continue
-            self.spares.write(full, new, self._base.stamp + 1)
+            self.spares.write(full, new, self._base.mtime(path, new))
             if new.is_folder and original and original.is_folder:
                 # A folder starts empty; the changes that follow bring back what it keeps.
                 for name in self._trees.listing(original.id):

@@ -12,7 +12,7 @@ from pathlib import Path
 from ..protocol import Bind, Mount, Overlay
 from ..store import EMPTY
 from ..trees import Trees
-from .base import Base
+from .base import Ages, Base
 from .capture import Capture, Skip, capture
 from .copy import LARGE, CopySlot
 from .mirror import Mirror
@@ -70,9 +70,9 @@ def _files_under(folder: str) -> Iterator[str]:
 class Snapshots:
     """Snapshots of trees near `base`, mounted at `target`. Safe to share between threads."""
 
-    def __init__(self, trees: Trees, folder: Path, target: str, base: str, *, overlay: bool) -> None:
-        self._trees, self._target, self._overlay = trees, target, overlay
-        self._base = Base(trees, folder / "bases", base, with_files=overlay)
+    def __init__(self, trees: Trees, folder: Path, target: str, base: str, ages: Ages, *, overlay: bool) -> None:
+        self._trees, self._target, self._ages, self._overlay = trees, target, ages, overlay
+        self._base = Base(trees, folder / "bases", base, ages, with_files=overlay)
         self._empty_base: Base | None = None
         self._idle: defaultdict[tuple[type[Slot], Base], list[Slot]] = defaultdict(list)
         self._idle_layers: defaultdict[str, list[Mirror | str]] = defaultdict(list)
@@ -128,7 +128,7 @@ class Snapshots:
             return self._base
         with self._lock:
             self._empty_base = self._empty_base or Base(
-                self._trees, self._scratch.path / "bases", EMPTY, with_files=False
+                self._trees, self._scratch.path / "bases", EMPTY, self._ages, with_files=False
             )
             return self._empty_base
 
