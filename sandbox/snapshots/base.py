@@ -1,8 +1,8 @@
 """The one full checkout that all snapshots of a run differ from. It is kept, and moved by difference for the next."""
 
-import bisect
 import contextlib
 import fcntl
+import functools
 import itertools
 import json
 import os
@@ -53,8 +53,11 @@ class Base:
                 self._update(state, with_files, draft)
             fcntl.flock(self._lock, fcntl.LOCK_SH)
         self.shared_index: str = state["index"]
-        self._paths = (self._folder / "paths").read_bytes().split(b"\0")
-        self.size = len(self._paths)
+        paths = (self._folder / "paths").read_bytes()
+        self.paths = paths.split(b"\0") if paths else []
+        """Those of its files, in the order of the shared index."""
+        self.is_split = bool(paths) and b"Cargo.toml" not in paths
+        """Whether a snapshot's index holds only what differs. Cargo reads it with libgit2, which can't open that."""
         if with_files:
             self.set_times(self.files)
 
@@ -132,9 +135,9 @@ class Base:
     def entry(self, path: str) -> Entry | None:
         return self._trees.entry(self.tree, path)
 
-    def position(self, path: bytes) -> int:
-        """Where one of the base's files stands in the shared index."""
-        return bisect.bisect_left(self._paths, path)
+    @functools.cached_property
+    def index_entries(self) -> list[bytes]:
+        return gitfiles.entries_of((self.objects / "sharedindex").read_bytes(), self.paths)
 
     def mtime(self, path: str, entry: Entry) -> int:
         return self.stamp + self._ages.seconds(path, entry)
@@ -143,7 +146,8 @@ class Base:
         """Finish a checkout of the base in which every file has the stamp."""
         for path in self._ages.apart:
             if entry := self.entry(path):
-                os.utime(f"{folder}/{path}", (self.mtime(path, entry),) * 2, follow_symlinks=False)
+                mtime = self.mtime(path, entry)
+                os.utime(f"{folder}/{path}", (mtime, mtime), follow_symlinks=False)
 
     def close(self) -> None:
         self._lock.close()

@@ -73,7 +73,16 @@ def index_entry(path: bytes, entry: Entry, size: int, mtime: int) -> bytes:
     fixed = struct.pack(
         ">8xI12xI8xI20sH", mtime, mode, size & 0xFFFFFFFF, bytes.fromhex(entry.id), min(len(path), 4095)
     )
-    return fixed + path + bytes(8 - (62 + len(path)) % 8)
+    return (fixed + path).ljust(_entry_size(path), b"\0")
+
+
+def _entry_size(path: bytes) -> int:
+    return (70 + len(path)) & ~7
+
+
+def entries_of(index: bytes, paths: Sequence[bytes]) -> list[bytes]:
+    edges = itertools.accumulate(map(_entry_size, paths), initial=12)
+    return [index[start:end] for start, end in itertools.pairwise(edges)]
 
 
 def index(entries: Sequence[bytes], extension: bytes = b"") -> bytes:

@@ -137,7 +137,7 @@ class Snapshots:
             if idle := self._idle[kind, base]:
                 return idle.pop(next((n for n, slot in enumerate(idle) if tree in (slot.tree, slot.left)), -1))
         slot = kind(self._trees, base, self._scratch.path / str(next(self._numbers)))
-        if isinstance(slot, CopySlot) and base.size >= LARGE:
+        if isinstance(slot, CopySlot) and len(base.paths) >= LARGE:
             self._watched.append(slot)
             slot.fill(self._scratch.lock)
         return slot

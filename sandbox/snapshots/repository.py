@@ -57,8 +57,8 @@ class Repository:
         self.objects = str(objects)
         self._trees, self._base = trees, base
         self._tree = base.tree
-        self._names: list[bytes] = []
-        self._entries: list[bytes] = []
+        self._names: list[bytes] = [] if base.is_split else base.paths.copy()
+        self._entries: list[bytes] = [] if base.is_split else base.index_entries.copy()
         self._deleted = 0
         self._held: dict[str, str] = {}
         self._users: Counter[str] = Counter()
@@ -84,7 +84,8 @@ class Repository:
         self._hold(_COMMIT, head, b"commit")
         self._write_objects(commit)
         overwrite(f"{git}/refs/heads/main", head.encode() + b"\n")
-        overwrite(f"{git}/index", gitfiles.index(self._entries, gitfiles.link(self._base.shared_index, self._deleted)))
+        link = gitfiles.link(self._base.shared_index, self._deleted) if self._base.is_split else b""
+        overwrite(f"{git}/index", gitfiles.index(self._entries, link))
 
     def _follow(self, before: str, after: str, base: str, prefix: str) -> None:
         if before == after:
@@ -98,17 +99,17 @@ class Repository:
 
     def _stage(self, path: str, new: Entry | None, original: Entry | None) -> None:
         name = os.fsencode(path)
-        if original:
-            bit = 1 << self._base.position(name)
-            self._deleted = self._deleted & ~bit if new == original else self._deleted | bit
+        shared = original if self._base.is_split else None
+        if shared:
+            bit = 1 << bisect.bisect_left(self._base.paths, name)
+            self._deleted = self._deleted & ~bit if new == shared else self._deleted | bit
         place = slice(bisect.bisect_left(self._names, name), bisect.bisect_right(self._names, name))
-        if new and new != original:
+        if new and new != shared:
             entry = gitfiles.index_entry(name, new, self._trees.store.size(new.id), self._base.mtime(path, new))
             self._names[place], self._entries[place] = [name], [entry]
-            self._hold(path, new.id, b"blob")
         else:
             del self._names[place], self._entries[place]
-            self._hold(path, None, b"blob")
+        self._hold(path, new.id if new and new != original else None, b"blob")
 
     def _hold(self, key: str, oid: str | None, kind: bytes) -> None:
         """Keep `oid` for `key`, in place of what was kept for it."""

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import subprocess
+import sys
 
 import pytest
 
@@ -64,3 +65,43 @@ def test_a_product_is_newer_only_than_what_has_not_changed_since(project, snapsh
     build = contract("build", "echo > new.o", ["old.o", "new.o"])
     edit = contract("edit", "echo > edited", "edited", check, reads=["seen.o", "new.o"])
     assert project.run(build, edit).status == "completed"
+
+
+GIT = """
+clean() { test -z "$(git status --porcelain)"; git fsck --full --no-dangling; }
+clean; test "$(git rev-list --all --count)" = 1
+test "$(git cat-file --batch-all-objects --batch | grep -ac 'lost[ ]attempt')" = 0
+echo edit >> same; git stash -q; git repack -qad; git stash pop -q
+git commit -qam edit; git gc -q --prune=now; clean; git reset -q --hard HEAD~; clean
+"""
+LIBGIT2 = f"""
+{sys.executable} -c 'import pygit2; it = pygit2.Repository("."); assert not it.status() and it.head.peel().tree["same"]'
+"""
+
+
+def use_git(project, git=GIT):
+    """One slot moves through trees with more objects than the newest pack holds, and through one that is rejected."""
+    project.write({"same": "same\n", "gone": "", "d/back": "back\n"})
+    steps = {
+        "many": "rm gone; echo > d/back; for n in $(seq 150); do echo $n > d/$n; done; yes | head -c 2000000 > big",
+        "lost": "echo lost attempt > d/1",
+        "fewer": "rm d/1?; echo back > d/back; mv big d/big",
+        "last": "echo > same",
+    }
+    check = {"run": f"set -e{git}", "scratch": True}
+    contracts = [contract(name, f"set -e{git}{step}", "**", check) for name, step in steps.items()]
+    report = project.run(*contracts, jobs=1)
+    failed = {one.id: one.output for one in report.contracts if one.status != "verified"}
+    assert list(failed) == ["lost"], failed
+    assert (project / "d/big").read_bytes() == b"y\n" * 1000000
+
+
+@pytest.mark.parametrize("index", ["split", "whole"])
+def test_git_works_in_each_snapshot_and_finds_no_other(project, snapshots, index, monkeypatch):
+    if index == "whole":
+        project.write({"crate/Cargo.toml": ""})
+        use_git(project, LIBGIT2 + GIT)
+    else:
+        if newer := os.environ.get("MEA_TEST_GIT"):
+            monkeypatch.setenv("PATH", f"{os.path.dirname(newer)}:{os.environ['PATH']}")
+        use_git(project)
