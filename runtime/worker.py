@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Literal
 from ..sandbox.gateway import Gateway
 from ..sandbox.protocol import Bind, Launch, Limits, Mount, Outcome, Sandbox, SandboxError, Stop
 from ..sandbox.snapshots import Capture, CaptureError, Snapshot, Snapshots, View
-from ..sandbox.trees import FOLDER, Trees
+from ..sandbox.trees import Trees
 from ..scheduler.paths import PathSet
 from .ages import ages
 from .builds import Builds, Recipe
@@ -122,9 +122,6 @@ class Worker:
                 mounts = tuple(sorted((*snapshot.mounts, *binds), key=lambda mount: len(mount.target)))
                 result = self._run(job, mounts)
                 result = self._capture(job, snapshot, result)
-                if result.capture and view.tree != job.view.tree:  # The setup's mount points are no change.
-                    points = {change.path: None for change in self._trees.diff(job.view.tree, view.tree)}
-                    result.capture.tree = self._trees.edit(result.capture.tree, points)
         except _SetupError as error:
             return error.result
         except (SandboxError, CaptureError, OSError) as error:
@@ -177,9 +174,10 @@ class Worker:
                 raise _SetupError(replace(result, in_setup=True))
 
         with self._builds.use(view.tree, self._environment(job), build) as outputs:
-            points = {path: FOLDER for path in outputs if path not in recipe.outputs}
-            tree = self._trees.edit(view.tree, points) if points else view.tree
-            yield replace(view, tree=tree, dependencies={**view.dependencies, **outputs})
+            points = tuple(
+                path for path in outputs if path not in recipe.outputs and not self._trees.entry(view.tree, path)
+            )
+            yield replace(view, dependencies={**view.dependencies, **outputs}, mount_points=points)
 
     def _capture(self, job: Job, snapshot: Snapshot, result: Result) -> Result:
         """What a command left as it broke a limit is not worth storing, and may be huge."""

@@ -6,12 +6,12 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..protocol import Bind, Mount, Overlay
 from ..store import EMPTY
-from ..trees import Trees
+from ..trees import FOLDER, Trees
 from .base import Ages, Base
 from .capture import Capture, Skip, capture
 from .copy import LARGE, CopySlot
@@ -38,6 +38,8 @@ class View:
     """Nothing of the base may show, not even as git objects."""
     dependencies: Mapping[str, str] = field(default_factory=dict)
     """Folders of the tree, each with the host folder that shows there through a throwaway layer."""
+    mount_points: tuple[str, ...] = ()
+    """Those of them that the tree lacks. They are made for the snapshot, and are no part of its capture."""
 
 
 @dataclass(slots=True)
@@ -55,6 +57,8 @@ class Snapshot:
         slot = self._slot
         found = capture(self._trees, self._view.tree, slot.written, slot.touched(), skip, slot.spares)
         slot.left = found.tree
+        if self._view.mount_points:
+            found.tree = self._trees.edit(found.tree, dict.fromkeys(self._view.mount_points))
         for path, layer in self._layers.items():
             written = layer.reset() if isinstance(layer, Mirror) else _files_under(f"{layer}/upper")
             found.dropped.extend(f"{path}/{inner}" for inner in written)
@@ -84,6 +88,8 @@ class Snapshots:
     @contextlib.contextmanager
     def open(self, view: View) -> Iterator[Snapshot]:
         """After an exception the slot is in an unknown state, so it is not used again."""
+        if view.mount_points:
+            view = replace(view, tree=self._trees.edit(view.tree, dict.fromkeys(view.mount_points, FOLDER)))
         kind = OverlaySlot if self._overlay and not view.hermetic and not self._is_wide(view) else CopySlot
         base = self._base_for(view)
         slot = self._take(kind, base, view.tree)

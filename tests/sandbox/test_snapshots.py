@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from commandline import MEA, mea, plan_file
-from projects import Folder, contract, on_disk
+from projects import Folder, contract, on_disk, statuses
 
 MANY = {f"t{n % 4}/m{n % 40}/l{n % 200}/{n}": f"{n}\n" for n in range(4000)}
 """Enough for helpers to write the first base while the project is read."""
@@ -105,3 +105,28 @@ def test_git_works_in_each_snapshot_and_finds_no_other(project, snapshots, index
         if newer := os.environ.get("MEA_TEST_GIT"):
             monkeypatch.setenv("PATH", f"{os.path.dirname(newer)}:{os.environ['PATH']}")
         use_git(project)
+
+
+def test_a_large_file_brings_only_its_bytes_and_mode_to_its_audit(project, snapshots):
+    marks = 'python3 -c \'import os; os.setxattr("d/a", "user.left", b"1"); os.utime("d/a", (2**31, 2**31))\''
+    write = (
+        f"mkdir d; yes | head -c 2000000 > d/a; cp d/a twin; cp d/a b; ln b link; {marks}; chmod 4550 d/a; chmod 500 d"
+    )
+    check = """
+    set -e; test "$(stat -c %a:%h d/a twin b link | xargs)" = "550:1 600:1 644:1 644:1"; touch /tmp/now
+    for file in d/a twin b link; do yes | head -c 2000000 | cmp - $file; test $file -ot /tmp/now; done
+    python3 -c 'import os; assert not os.listxattr("d/a")'
+    """
+    first = contract("a", f"umask 22; {write}; chmod 600 twin", "**", check)
+    spoil = contract("spoil", "echo >> twin; echo >> b", "**", "false")
+    report = project.run(first, spoil, jobs=1)
+    assert statuses(report) == {"a": "verified", "spoil": "failed"}, report.contracts[0].output
+
+
+def test_a_mount_point_for_the_setup_is_no_change_even_if_its_package_moves(project, snapshots):
+    project.commit({"p/a/list": "", "p/b/list": "", ".gitignore": "node_modules"})
+    build = "for p in p/*; do mkdir $p/node_modules; touch $p/node_modules/x; done"
+    setup = {"run": build, "inputs": "p/*/list", "outputs": "node_modules"}
+    move = contract("a", "test -f p/a/node_modules/x && mv p/b p/c", "p", "test -f p/c/node_modules/x")
+    assert project.run(move, plan={"setup": setup}).status == "completed"
+    assert sorted(on_disk(project / "p")) == ["a", "a/list", "c", "c/list"]
