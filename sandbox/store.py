@@ -150,19 +150,26 @@ class Store:
             out.write(deflate.flush())
             out.flush()
             while not self._adopt(oid := digest.hexdigest(), expected):
-                with contextlib.suppress(FileExistsError):
+                try:
                     os.link(out.name, self.large_path(oid))
+                except FileExistsError:
+                    if not self.has_large(oid, expected):
+                        self.large_path(oid).unlink(missing_ok=True)
         return oid
+
+    def has_large(self, oid: str, size: int) -> bool:
+        """One that a power cut has cut short doesn't count."""
+        try:
+            return self.large_path(oid).stat().st_size >= size
+        except FileNotFoundError:
+            return False
 
     def _adopt(self, oid: str, size: int) -> bool:
         """Whether a large file is here. If so, the next sync covers it, whoever wrote it."""
-        with contextlib.suppress(FileNotFoundError):
-            if (path := self.large_path(oid)).stat().st_size >= size:
-                with self._lock:
-                    self._unsynced.append(path)
-                return True
-            path.unlink()  # A power cut has cut it short.
-        return False
+        if found := self.has_large(oid, size):
+            with self._lock:
+                self._unsynced.append(self.large_path(oid))
+        return found
 
     def small(self, oid: str) -> bytes | None:
         """A tree or a small file; None for a large file or an unknown id."""

@@ -74,8 +74,8 @@ class StatCache:
         store = self._trees.store
         if tree not in store:
             return False
-        large = [self._trees.child(tree, name) for name, old in stamps.items() if old and old[1] > LARGE]
-        return all(entry and entry.id in store for entry in large)
+        large = [(self._trees.child(tree, name), old[1]) for name, old in stamps.items() if old and old[1] > LARGE]
+        return all(entry and store.has_large(entry.id, size) for entry, size in large)
 
     def _rebuild(self, known: _Folder, folder: str, files: Mapping[str, Stamp], subtrees: dict[str, str]) -> _Folder:
         old_stamps, old_subtrees, tree = known

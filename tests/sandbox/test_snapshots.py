@@ -4,11 +4,15 @@ import fcntl
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 
 from commandline import MEA, mea, plan_file
+from mea.runtime.folder.statcache import is_racy
+from mea.sandbox.files import remove
 from projects import Folder, contract, on_disk, statuses
+from waiting import until
 
 MANY = {f"t{n % 4}/m{n % 40}/l{n % 200}/{n}": f"{n}\n" for n in range(4000)}
 """Enough for helpers to write the first base while the project is read."""
@@ -130,3 +134,12 @@ def test_a_mount_point_for_the_setup_is_no_change_even_if_its_package_moves(proj
     move = contract("a", "test -f p/a/node_modules/x && mv p/b p/c", "p", "test -f p/c/node_modules/x")
     assert project.run(move, plan={"setup": setup}).status == "completed"
     assert sorted(on_disk(project / "p")) == ["a", "a/list", "c", "c/list"]
+
+
+def test_a_stored_file_that_a_power_cut_shortened_is_read_again(project, mea_home):
+    project.write({"big": os.urandom(2 << 20)})
+    until(lambda: not is_racy((project / "big").stat().st_ctime_ns, time.time_ns()))
+    for _ in range(2):
+        assert project.run(contract("c", "cp big copy", "copy"), apply=False).status == "completed"
+        os.truncate(next(mea_home.glob("*/*/large/*")), 1 << 20)
+        remove(next(mea_home.glob("*/*/snapshots/bases")))  # A base is not trusted after a boot.
