@@ -23,4 +23,4 @@ def ages(trees: Trees, base: str, outputs: PathSet, ignored: Callable[[str, bool
             return _UNCHANGED
         return _FOUND if original is None and ignored(path, False) else _CHANGED
 
-    return Ages(seconds, tuple(files(trees, base, outputs)) if outputs else ())
+    return Ages(seconds, frozenset(files(trees, base, outputs) if outputs else ()))

@@ -7,7 +7,7 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
@@ -26,7 +26,7 @@ class Ages(NamedTuple):
 
     seconds: Callable[[str, Entry], int] = lambda _path, _entry: 0
     """How much newer than the base's stamp a file is: at most 2."""
-    apart: Sequence[str] = ()
+    apart: frozenset[str] = frozenset()
     """The base's files for which that is not 0."""
 
 
@@ -38,7 +38,7 @@ class Base:
     ) -> None:
         """A `draft` becomes the files of a base that has to be made from nothing."""
         self.tree = tree
-        self._trees, self._ages = trees, ages
+        self._trees, self.ages = trees, ages
         bases.mkdir(parents=True, exist_ok=True)
         with locked(bases / "lock"):
             self._folder, self._lock, state = self._claim(bases, with_files)
@@ -140,11 +140,11 @@ class Base:
         return gitfiles.entries_of((self.objects / "sharedindex").read_bytes(), self.paths)
 
     def mtime(self, path: str, entry: Entry) -> int:
-        return self.stamp + self._ages.seconds(path, entry)
+        return self.stamp + self.ages.seconds(path, entry)
 
     def set_times(self, folder: str) -> None:
         """Finish a checkout of the base in which every file has the stamp."""
-        for path in self._ages.apart:
+        for path in self.ages.apart:
             if entry := self.entry(path):
                 mtime = self.mtime(path, entry)
                 os.utime(f"{folder}/{path}", (mtime, mtime), follow_symlinks=False)

@@ -67,6 +67,8 @@ class Repository:
         self._young: dict[str, _Young] = {}
         self._young_bytes = 0
         shutil.copytree(base.objects, objects, copy_function=os.link)
+        for path in base.ages.apart:  # The base's index has the stamp for them, which git would take for a change.
+            self._stage(path, entry := base.entry(path), entry)
 
     def create(self, git: str) -> None:
         """Make the `.git` folder, less what `move` writes."""
@@ -99,12 +101,12 @@ class Repository:
 
     def _stage(self, path: str, new: Entry | None, original: Entry | None) -> None:
         name = os.fsencode(path)
-        shared = original if self._base.is_split else None
-        if shared:
+        is_shared = self._base.is_split and new == original and path not in self._base.ages.apart
+        if original and self._base.is_split:
             bit = 1 << bisect.bisect_left(self._base.paths, name)
-            self._deleted = self._deleted & ~bit if new == shared else self._deleted | bit
+            self._deleted = self._deleted & ~bit if is_shared else self._deleted | bit
         place = slice(bisect.bisect_left(self._names, name), bisect.bisect_right(self._names, name))
-        if new and new != shared:
+        if new and not is_shared:
             entry = gitfiles.index_entry(name, new, self._trees.store.size(new.id), self._base.mtime(path, new))
             self._names[place], self._entries[place] = [name], [entry]
         else:

@@ -1,6 +1,7 @@
 """A snapshot shows its tree and nothing else, whichever short cut its files took."""
 
 import fcntl
+import glob
 import os
 import subprocess
 import sys
@@ -49,7 +50,7 @@ def test_two_first_runs_at_once_and_one_after_gc(large, mea_home):
 def test_a_first_run_that_is_killed_leaves_nothing_for_long(large, mea_home, moment):
     plan = plan_file(large, contract("c", "true", "none", "test -s big"))
     with subprocess.Popen([*MEA, "run", plan], cwd=large, stdout=subprocess.DEVNULL) as run:
-        while run.poll() is None and not any(mea_home.glob(f"*/*/snapshots/{moment}")):
+        while run.poll() is None and not glob.glob(f"{mea_home}/*/*/snapshots/{moment}"):
             pass
         run.kill()
     mea(large, "run", plan)
@@ -65,7 +66,7 @@ def test_a_first_run_that_is_killed_leaves_nothing_for_long(large, mea_home, mom
 def test_a_product_is_newer_only_than_what_has_not_changed_since(project, snapshots, more):
     project.write({".gitignore": "*.o", **dict.fromkeys(["same", "edited", "seen.o", "old.o", "new.o"], ""), **more})
     order = "[ seen.o -ot same -a old.o -ot same -a same -ot new.o -a new.o -ot edited -a edited -ot /tmp/now ]"
-    check = f'touch /tmp/now && {order} && test -z "$(git status --porcelain)"'
+    check = f"touch /tmp/now && {order} && git diff-index --quiet HEAD"
     build = contract("build", "echo > new.o", ["old.o", "new.o"])
     edit = contract("edit", "echo > edited", "edited", check, reads=["seen.o", "new.o"])
     assert project.run(build, edit).status == "completed"
