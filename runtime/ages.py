@@ -9,18 +9,22 @@ from ..sandbox.trees import Trees
 from ..scheduler.paths import PathSet
 from .selection import files
 
-_FOUND, _UNCHANGED, _BUILT, _CHANGED = -1, 0, 1, 2
+_FOUND, _UNCHANGED, _MADE, _CHANGED = -1, 0, 1, 2
 """An ignored file that the run did not make, any other file of the base, an output of the run, any other change."""
 
 
-def ages(trees: Trees, base: str, outputs: PathSet, ignored: Callable[[str, bool], bool]) -> Ages:
+def ages(
+    trees: Trees, base: str, outputs: PathSet, built: frozenset[str], ignored: Callable[[str, bool], bool]
+) -> Ages:
     @functools.lru_cache(4096)
     def seconds(path: str, entry: Entry) -> int:
+        if path in built:
+            return _FOUND
         original = trees.entry(base, path)
         if outputs and outputs.covers(path):
-            return _FOUND if entry == original else _BUILT
+            return _FOUND if entry == original else _MADE
         if entry == original or entry.is_folder:
             return _UNCHANGED
         return _FOUND if original is None and ignored(path, False) else _CHANGED
 
-    return Ages(seconds, frozenset(files(trees, base, outputs) if outputs else ()))
+    return Ages(seconds, built.union(files(trees, base, outputs) if outputs else ()))

@@ -27,10 +27,10 @@ _PREPARE_SECONDS = 300
 
 class Jobs:
     def __init__(self, plan: Plan, options: Options, project: str, base: str, survey: Survey) -> None:
-        rules, outputs = IgnoreRules.from_json(survey.rules), PathSet(survey.outputs)
+        rules, outputs, built = IgnoreRules.from_json(survey.rules), PathSet(survey.outputs), frozenset(survey.built)
         needs, recipe = features(plan, options), plan.setup and _recipe(plan.setup)
         self.site = Site(
-            project, base, rules, outputs, options.sandbox, options.snapshots, options.image, needs, recipe
+            project, base, rules, outputs, options.sandbox, options.snapshots, options.image, needs, recipe, built
         )
         self._plan, self._hidden = plan, survey.hidden
 

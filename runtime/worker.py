@@ -44,6 +44,8 @@ class Site:
     needs: frozenset[str] = frozenset()
     """The features that a node's sandbox must have."""
     setup: Recipe | None = None
+    built: frozenset[str] = frozenset()
+    """The ignored files of the base that the plan does not name."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +108,7 @@ class Worker:
         self.stop = Stop(GRACE)
         self._site, self._trees, self._sandbox, self._node = site, trees, sandbox, node
         self._ignored = functools.lru_cache(4096)(site.rules.ignored)
-        times = ages(trees, site.base, site.outputs, self._ignored)
+        times = ages(trees, site.base, site.outputs, site.built, self._ignored)
         self._snapshots = Snapshots(trees, state / "snapshots", site.project, site.base, times, overlay=overlay)
         self._printing = Printing()
         self.live = self._printing.fresh

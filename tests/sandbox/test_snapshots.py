@@ -64,9 +64,16 @@ def test_a_first_run_that_is_killed_leaves_nothing_for_long(large, mea_home, mom
 
 @pytest.mark.parametrize("more", [{}, MANY], ids=["small", "large"])
 def test_a_product_is_newer_only_than_what_has_not_changed_since(project, snapshots, more):
-    project.write({".gitignore": "*.o", **dict.fromkeys(["same", "edited", "seen.o", "old.o", "new.o"], ""), **more})
+    project.write(
+        {
+            ".gitignore": "*.o\n*.so",
+            "lib.so": "",
+            **dict.fromkeys(["same", "edited", "seen.o", "old.o", "new.o"], ""),
+            **more,
+        }
+    )
     order = "[ seen.o -ot same -a old.o -ot same -a same -ot new.o -a new.o -ot edited -a edited -ot /tmp/now ]"
-    check = f"touch /tmp/now && {order} && git diff-index --quiet HEAD"
+    check = f"touch /tmp/now && [ lib.so -ot same ] && {order} && git diff-index --quiet HEAD"
     build = contract("build", "echo > new.o", ["old.o", "new.o"])
     edit = contract("edit", "echo > edited", "edited", check, reads=["seen.o", "new.o"])
     assert project.run(build, edit).status == "completed"
