@@ -24,8 +24,7 @@ def write(store: Store, path: str, entry: Entry, mtime: int, data: bytes | None 
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=at)
         try:
             for chunk in (data,) if data else store.chunks(entry.id):
-                while chunk:
-                    chunk = chunk[os.write(descriptor, chunk) :]
+                _write_all(descriptor, chunk)
             os.fchmod(descriptor, stat.S_IMODE(entry.mode))
             os.utime(descriptor, (mtime, mtime))
         finally:
@@ -36,9 +35,16 @@ def overwrite(path: str, data: bytes) -> None:
     """Replace a small file's bytes in place. Truncating to zero first would make ext4 flush it to disk on close."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o644)
     try:
-        os.ftruncate(descriptor, os.write(descriptor, data))
+        _write_all(descriptor, data)
+        os.ftruncate(descriptor, len(data))
     finally:
         os.close(descriptor)
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    """A disk that fills up takes a part, and complains only of the rest."""
+    while data:
+        data = data[os.write(descriptor, data) :]
 
 
 def move(trees: Trees, folder: str, before: str, after: str, mtime: int) -> None:

@@ -151,3 +151,9 @@ def test_a_stored_file_that_a_power_cut_shortened_is_read_again(project, mea_hom
         assert project.run(contract("c", "cp big copy", "copy"), apply=False).status == "completed"
         os.truncate(next(mea_home.glob("*/*/large/*")), 1 << 20)
         remove(next(mea_home.glob("*/*/snapshots/bases")))  # A base is not trusted after a boot.
+
+
+def test_a_git_file_that_does_not_fit_is_an_error(tmp_path):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
+    script = f"from mea.sandbox.checkout import overwrite; {limit}; overwrite('index', bytes(200))"
+    assert b"too large" in subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True).stderr
