@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import sqlite3
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -53,6 +54,8 @@ def plain_errors() -> Iterator[None]:
     except sqlite3.Error as error:
         raise MeaError(f"Can't use mea's state in {home()}: {error}.") from error
     except OSError as error:
+        if error.errno == errno.ENOSPC and not error.filename:
+            raise MeaError(f"The disk of {home()} is full. Make room, perhaps with `mea gc`.") from error
         raise MeaError(f"{error.strerror or error}" + (f": {error.filename}" if error.filename else "")) from error
 
 

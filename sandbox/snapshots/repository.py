@@ -41,7 +41,7 @@ _FIXED = {
     "info/exclude": b"__pycache__/\n",
 }
 _COMMIT = "/"
-_YOUNG_BYTES, _YOUNG_OBJECTS = 128 << 10, 128
+_YOUNG_BYTES, _YOUNG_OBJECTS = 128 << 10, 96
 
 
 class _Young(NamedTuple):
@@ -66,6 +66,7 @@ class Repository:
         self._loose: set[str] = set()
         self._young: dict[str, _Young] = {}
         self._young_bytes = 0
+        self._pack: str | None = None
         shutil.copytree(base.objects, objects, copy_function=os.link)
         for path in base.ages.apart:  # The base's index has the stamp for them, which git would take for a change.
             self._stage(path, entry := base.entry(path), entry)
@@ -137,8 +138,12 @@ class Repository:
             elif oid not in self._young and oid not in self._loose:
                 self._add(oid, kind, commit if kind == b"commit" else self._trees.store.small(oid))
         pack, index = gitfiles.pack({oid: young.packed for oid, young in self._young.items()})
-        overwrite(f"{self.objects}/pack/pack-young.pack", pack)
-        overwrite(f"{self.objects}/pack/pack-young.idx", index)
+        # Named as git would, since other readers of repositories go by that.
+        previous, self._pack = self._pack, f"{self.objects}/pack/pack-{pack[-20:].hex()}"
+        for suffix, data in (".pack", pack), (".idx", index):
+            if previous:
+                os.rename(previous + suffix, self._pack + suffix)
+            overwrite(self._pack + suffix, data)
 
     def _drop(self, oid: str) -> None:
         if young := self._young.pop(oid, None):
