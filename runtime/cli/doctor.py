@@ -9,7 +9,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from ...sandbox import conformance
-from ...sandbox.backends import open_sandbox
+from ...sandbox.backends import open_bubblewrap, open_sandbox
+from ...sandbox.bwrap import Bubblewrap
 from ...sandbox.protocol import SandboxError
 from ..home import home
 from . import output
@@ -70,6 +71,9 @@ def examine(choice: str, image: str | None, state: Path) -> Examination:
             (sandbox := opener(state, project)).close()
     except SandboxError as error:
         return Examination(choice, str(error))
+    if isinstance(sandbox, Bubblewrap):
+        # Each probe has a state folder of its own, for which a missing bubblewrap would be fetched anew.
+        opener = functools.partial(open_bubblewrap, sandbox.program, staged=sandbox.staged)
     # In the state folder, since its file system decides what works.
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         findings = list(pool.map(lambda probe: conformance.examine(probe, opener, state), conformance.PROBES))

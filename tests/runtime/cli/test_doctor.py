@@ -1,8 +1,10 @@
 import json
+import shutil
+from pathlib import Path
 
 from commandline import mea
 from mea.runtime.cli.app import invoke
-from mea.sandbox import conformance
+from mea.sandbox import conformance, remedies
 from mea.sandbox.rig import Probe
 
 
@@ -26,6 +28,20 @@ def test_a_failure_comes_with_its_remedy(monkeypatch, capsys):
     shown = capsys.readouterr().out
     for text in ("1 of 2 probes pass", "impossible", "Buy another computer.", "docker: not available", "chooses bwrap"):
         assert text in shown
+
+
+def test_a_missing_bubblewrap_is_fetched_once(monkeypatch):
+    only(monkeypatch)
+    which, fetched = shutil.which, []
+
+    def unpack(folder):
+        fetched.append(folder)
+        return Path(shutil.copy(which("bwrap"), folder))
+
+    monkeypatch.setattr(remedies, "_unpack", unpack)
+    monkeypatch.setattr(shutil, "which", lambda name, **where: None if name == "bwrap" else which(name, **where))
+    assert invoke(["doctor", "--sandbox", "bwrap"]) == 0
+    assert len(fetched) == 1
 
 
 def test_a_chosen_back_end_must_be_there(project):
