@@ -20,6 +20,18 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "needs(*programs): is skipped unless they are all on PATH")
+    provide_bubblewrap(config)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        programs = [name for mark in item.iter_markers("needs") for name in mark.args]
+        if absent := [name for name in programs if not shutil.which(name)]:
+            item.add_marker(pytest.mark.skip(reason=f"needs {' and '.join(absent)} on PATH"))
+
+
+def provide_bubblewrap(config):
     """Where bubblewrap is missing, mea would unpack it anew for each test's state folder, and some have no network."""
     if not shutil.which("bwrap"):
         folder = Path(tempfile.mkdtemp(prefix="mea-tools-"))
@@ -43,21 +55,22 @@ def mea_home(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(params=["overlay", "copy"])
-def snapshots(request, monkeypatch, overlay_works):
+def snapshots(request, monkeypatch, default_sandbox):
     """Runs a test on each kind of snapshot."""
-    if request.param == "overlay" and not overlay_works:
-        pytest.skip("overlay mounts don't work in the temporary folder of this machine")
+    if request.param == "overlay" and "overlay" not in default_sandbox.features:
+        pytest.skip("this user can't mount overlays in the temporary folder")
     monkeypatch.setenv("MEA_SNAPSHOTS", request.param)
     return request.param
 
 
 @pytest.fixture(scope="session")
-def overlay_works(tmp_path_factory):
+def default_sandbox(tmp_path_factory):
+    """Closed: it only tells what this machine allows."""
     from mea.sandbox.backends import open_sandbox
 
     sandbox = open_sandbox("bwrap", tmp_path_factory.mktemp("probe"), str(tmp_path_factory.mktemp("project")))
     sandbox.close()
-    return "overlay" in sandbox.features
+    return sandbox
 
 
 @pytest.fixture

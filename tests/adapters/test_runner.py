@@ -80,6 +80,7 @@ r.urlopen('http://127.0.0.2:9/')" """
     assert model.keys == {"another-made-up-key"} and result.refused_hosts == ("127.0.0.2:9",)
 
 
+@pytest.mark.needs("curl")
 def test_an_agent_without_hosts_is_refused_at_once_and_told_why(bench):
     with serving() as server, Model(steps(Run(f"curl -s --noproxy '' {server.url}"), Say("ok"))) as model:
         result = bench.run(model.settings("builtin"))

@@ -1,12 +1,8 @@
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 
-
-@pytest.mark.skipif(not shutil.which("bwrap"), reason="the script that mea is compared with needs bwrap on PATH")
 def test_every_way_gives_the_expected_files_and_a_row(tmp_path):
     script = Path(__file__).with_name("run.py")
     settings = ["--files", "6", "--edits", "3", "--rounds", "1", "--dir", tmp_path]

@@ -2,7 +2,10 @@ import runpy
 from collections import Counter
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.needs("curl")
 def test_a_short_campaign_loses_nothing():
     campaign = runpy.run_path(str(Path(__file__).with_name("campaign.py")))
     table, errors = campaign["run"](26, 1)

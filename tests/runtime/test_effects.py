@@ -13,6 +13,8 @@ from mea.runtime.reports.report import load_report
 from outside import Outside
 from projects import Signal, contract, statuses
 
+pytestmark = pytest.mark.needs("curl")
+
 
 @pytest.fixture
 def outside():

@@ -265,6 +265,7 @@ def test_three_hundred_flaky_checks_evict_no_one(project):
     assert [count for _, count in report.progress] == sorted(count for _, count in report.progress)
 
 
+@pytest.mark.needs("curl")
 def test_a_check_that_flakes_at_the_gate_is_reported_and_blames_no_one(project, tmp_path):
     from outside import Outside
 

@@ -28,6 +28,7 @@ def assert_nowhere(report, *folders):
         assert form.lower() not in everything
 
 
+@pytest.mark.needs("curl")
 def test_network_reaches_listed_hosts_alone_and_refusals_are_reported(project):
     with serving(lambda request: request.reply(b"hello")) as server, serving() as other:
         fetch, listed = f"curl -fsS {server.url}", {"network": [server.host]}
@@ -42,6 +43,7 @@ def test_network_reaches_listed_hosts_alone_and_refusals_are_reported(project):
     assert report.contracts[3].attempts[0].refused == [other.host] and other.host in report.contracts[3].reason
 
 
+@pytest.mark.needs("curl")
 def test_an_api_key_is_usable_and_never_inside(project, mea_home, monkeypatch):
     with serving(lambda request: request.reply(str(request.headers).encode())) as server:
         monkeypatch.setenv("ANTHROPIC_API_KEY", VALUE)
@@ -57,6 +59,7 @@ def test_an_api_key_is_usable_and_never_inside(project, mea_home, monkeypatch):
     assert_nowhere(report, mea_home, project.path)
 
 
+@pytest.mark.needs("curl")
 def test_a_plain_secret_is_masked_wherever_it_is_printed(project, mea_home):
     project.write({".gitignore": "*.log\n"})
     run = """test ${#TOKEN} = 28 || exit 9; echo $TOKEN > $TOKEN.log

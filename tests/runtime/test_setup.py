@@ -24,7 +24,7 @@ def builds(home):
     return list(home.glob("projects/*/setup/*/done"))
 
 
-@pytest.mark.parametrize("tool", ["npm", "pip"])
+@pytest.mark.parametrize("tool", [pytest.param("npm", marks=pytest.mark.needs("npm")), "pip"])
 def test_a_contract_adds_a_dependency_and_the_next_run_reuses_the_build(project, registry, mea_home, tool):
     if tool == "npm":
         root = {"name": "app", "lockfileVersion": 3, "packages": {"": {"name": "app"}}}
@@ -59,6 +59,7 @@ def workspace(project, registry):
     return {"setup": {"run": "npm install", "inputs": inputs, "outputs": "node_modules", "network": registry.host}}
 
 
+@pytest.mark.needs("npm")
 def test_a_workspaces_packages_are_linked_and_the_users_own_install_in_one_is_hidden(project, registry):
     plan = workspace(project, registry)
     project.write({"packages/a/node_modules/tiny/index.js": "module.exports = 0"})
@@ -67,6 +68,7 @@ def test_a_workspaces_packages_are_linked_and_the_users_own_install_in_one_is_hi
     assert report.status == "completed" and report.contracts[0].changed == ["packages/a/made"]
 
 
+@pytest.mark.needs("npm")
 def test_a_dependency_that_is_installed_inside_a_package_is_shown_and_is_no_change(project, registry, snapshots):
     plan, uses = workspace(project, registry), "cd packages/a && node -e 'process.exit(require(\"tiny\") - 42)'"
     report = project.run(
@@ -126,6 +128,7 @@ def test_a_setup_that_fails_at_the_start_stops_the_run(project, mea_home, keys, 
     assert not (project / "a").exists() and not builds(mea_home)
 
 
+@pytest.mark.needs("curl")
 def test_runs_at_once_share_one_build(project, registry):
     setup = {"run": f"curl -fsS {registry.url}/tiny.tgz && sleep 0.5", "outputs": "out", "network": registry.host}
     with ThreadPoolExecutor(3) as threads:

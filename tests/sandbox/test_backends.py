@@ -59,7 +59,7 @@ def test_without_apt_the_install_line_is_given(tmp_path, monkeypatch):
         remedies.provide(tmp_path)
 
 
-@pytest.mark.skipif(not (shutil.which("apt-get") and shutil.which("bwrap")), reason="needs apt, and a bwrap to package")
+@pytest.mark.needs("apt-get")
 @pytest.mark.parametrize("trusted", [True, False])
 def test_the_package_is_unpacked_only_from_a_source_that_apt_trusts(tmp_path, monkeypatch, capsys, trusted):
     for name in ("package/DEBIAN", "package/usr/bin", "archive", "empty/partial", "state"):

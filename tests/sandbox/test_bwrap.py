@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,6 +16,7 @@ import users
 from mea.sandbox.backends import open_sandbox
 from mea.sandbox.conformance import processes_with
 from mea.sandbox.protocol import Bind, Launch, Overlay, SandboxError
+from waiting import until
 
 OPEN = """
 import os, pathlib, resource, sys, threading
@@ -37,13 +37,6 @@ def sandbox(tmp_path):
 
 def shell(script, *mounts, **env):
     return Launch(("sh", "-c", script), "/", mounts, 60, env)
-
-
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def test_two_gigabytes_of_output_take_little_memory(tmp_path):
@@ -167,8 +160,11 @@ def test_a_mount_point_of_one_launch_is_not_in_the_next(sandbox, tmp_path):
     assert sandbox.run(shell("[ -e /a ]")).exit_code == 1
 
 
-@pytest.mark.parametrize("use", ["udp/127.0.0.1/9", "tcp/::1/9", "udp/2001:db8::1/9"])
+@pytest.mark.parametrize("use", ["udp/127.0.0.1/9", "tcp/::1/9", "udp/::1/9"])
 def test_a_network_serves_again_only_if_nobody_used_it(sandbox, use):
+    if not sandbox.staged:
+        pytest.skip("only bubblewrap may make namespaces here, so each launch has a new network")
+
     def network(script=":", **options):
         launch = Launch(("bash", "-c", f"readlink /proc/self/ns/net; {script}"), "/", (), 60, **options)
         name = sandbox.run(launch).output.split()[0].decode()

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import users
-from mea.sandbox.backends import open_bubblewrap, open_sandbox
+from mea.sandbox.backends import open_bubblewrap
 from mea.sandbox.conformance import PROBES, examine
 from mea.sandbox.protocol import Outcome
 
@@ -25,24 +25,16 @@ each_probe = pytest.mark.parametrize("probe", PROBES, ids=lambda probe: probe.na
 
 
 @pytest.fixture(scope="module", params=[True, False], ids=["staged", "plain"])
-def staged(request):
+def staged(request, default_sandbox):
+    if request.param and not default_sandbox.staged:
+        pytest.skip("only bubblewrap may make namespaces here")
     return request.param
 
 
 @pytest.fixture(scope="module")
-def program(tmp_path_factory):
-    if PROGRAM:
-        return PROGRAM
-    sandbox = open_sandbox("bwrap", tmp_path_factory.mktemp("state"), str(tmp_path_factory.mktemp("project")))
-    sandbox.close()
-    return sandbox.program
-
-
-@pytest.fixture(scope="module")
-def findings_as_user(program, staged, tmp_path_factory):
+def findings_as_user(staged, tmp_path_factory):
     folder = tmp_path_factory.mktemp("user")
-    if not program.startswith("/usr/"):
-        program = shutil.copy(program, folder)
+    program = PROGRAM if PROGRAM.startswith("/usr/") else shutil.copy(PROGRAM, folder)
     done = users.run_python(AS_USER, program, staged, folder=folder)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
@@ -55,8 +47,8 @@ def judge(verdict, detail, staged):
 
 
 @each_probe
-def test_as_this_user(probe, program, staged, tmp_path):
-    found = examine(probe, functools.partial(open_bubblewrap, program, staged=staged), tmp_path)
+def test_as_this_user(probe, staged, tmp_path):
+    found = examine(probe, functools.partial(open_bubblewrap, PROGRAM, staged=staged), tmp_path)
     judge(found.verdict, found.detail, staged)
 
 

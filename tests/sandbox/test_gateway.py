@@ -47,6 +47,7 @@ def ask(passage, method, target, body=None, headers=()):
     return connection.getresponse()
 
 
+@pytest.mark.needs("curl", "npm")
 @pytest.mark.parametrize("tls", [False, True])
 def test_curl_git_pip_and_npm_work_through_the_proxy(gateway, mea_home, tmp_path, tls):
     certificate, work = certificate_in(tmp_path), tmp_path / "work"

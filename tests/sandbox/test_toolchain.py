@@ -19,10 +19,6 @@ SYSTEM = "/usr/bin:/bin"
 WHICH_PYTHON = "python -c 'import sys, ssl; print(sys.version, sys.prefix)'"
 
 
-def needs(tool):
-    return pytest.mark.skipif(not shutil.which(tool), reason=f"{tool} is not installed")
-
-
 def write(path, text="secret", mode=0o644):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
@@ -63,7 +59,7 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
-@needs("pyenv")
+@pytest.mark.needs("pyenv")
 def test_pyenv(inside, project, monkeypatch):
     root = on_host("pyenv root", project).strip()
     if not (versions := on_host("pyenv versions --bare", project).split()):
@@ -82,7 +78,7 @@ def test_a_venv_in_the_project_has_its_base_interpreter(inside, project, monkeyp
     assert inside(script, Bind(str(venv), str(venv))) == f"{sys.version} {venv}\n"
 
 
-@needs("uv")
+@pytest.mark.needs("uv")
 def test_uv_and_a_venv_on_path(inside, tmp_path, project, monkeypatch):
     on_host(f"uv venv --offline -q -p {sys.executable} {tmp_path}/env", project)
     write(tmp_path / "env/pip.conf")
@@ -91,14 +87,14 @@ def test_uv_and_a_venv_on_path(inside, tmp_path, project, monkeypatch):
     assert inside("uv venv --offline -q; uv run --offline --no-project python -c 'print(6 * 7)'") == "42\n"
 
 
-@needs("node")
+@pytest.mark.needs("node")
 def test_node_and_the_projects_programs(inside, project):
     write(project / "node_modules/.bin/tool", "#!/usr/bin/env node\nconsole.log(process.version)", 0o755)
     modules = str(project / "node_modules")
     assert inside("tool", Bind(modules, modules)) == on_host("node --version", project)
 
 
-@needs("cargo")
+@pytest.mark.needs("cargo")
 def test_cargo_builds_offline(inside):
     assert inside("cargo init -q --vcs none --name x; cargo run -q --offline") == "Hello, world!\n"
 
@@ -158,7 +154,7 @@ def test_the_fingerprint_follows_the_toolchain(tmp_path, project, monkeypatch):
     assert fingerprint() != before
 
 
-@needs("cargo")
+@pytest.mark.needs("cargo")
 def test_cargo_builds_from_its_read_only_registry_cache(inside, tmp_path, monkeypatch):
     monkeypatch.setenv("CARGO_HOME", str(tmp_path / "cargo"))
     site, tree = tmp_path / "site", tmp_path / "state/tree"

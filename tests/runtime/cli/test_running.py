@@ -95,6 +95,7 @@ def test_a_fixer_that_exits_1_for_a_change_gets_advice(project):
     assert "|| true" not in mea(project, "run", plan_file(project, contract("a", "false", "a")), status=1).out
 
 
+@pytest.mark.needs("curl")
 def test_a_refused_host_is_named_when_the_audit_fails(project):
     with Outside() as allowed, Outside() as other:
         work = allowed.contract("x", checks="false") | {"run": f"curl --noproxy '' http://{other.host}/ || true"}

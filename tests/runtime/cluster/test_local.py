@@ -4,7 +4,6 @@ import asyncio
 import faulthandler
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -175,9 +174,8 @@ with connected("local"):
     subprocess.run(command, cwd=project / "sub", check=True)
 
 
+@pytest.mark.needs("uv")
 def test_started_by_uv_run_from_a_subfolder_with_a_long_tmpdir(tmp_path):
-    if not shutil.which("uv"):
-        pytest.skip("needs uv")
     (long := tmp_path / "t".ljust(149 - len(str(tmp_path)), "t")).mkdir()
     isolated.call(under_uv_run, tmp_path / "user", tmp_path, env={"TMPDIR": long})
 

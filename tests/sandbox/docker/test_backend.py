@@ -3,7 +3,6 @@ import hashlib
 import json
 import os
 import random
-import shutil
 import socket
 import subprocess
 import sys
@@ -163,9 +162,8 @@ def test_a_terminal(engine, tmp_path):
     assert (process.returncode, (tmp_path / "tree/typed").read_text()) == (0, "hello\n")
 
 
+@pytest.mark.needs("runsc")
 def test_gvisor(engine, open_rig):
-    if not shutil.which("runsc"):
-        pytest.skip("needs Debian's runsc")
     rig = open_rig("docker:runsc")
     outcome = rig.launch("dmesg | grep -c 'Starting gVisor'; echo x > file; exit 3")
     assert outcome == Outcome("exited", 3, b"1\n") and (rig.tree / "file").read_text() == "x\n"
