@@ -45,6 +45,14 @@ def provide_bubblewrap(config):
         os.environ["PATH"] += f"{os.pathsep}{program.parent}"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def nothing_left(request, tmp_path_factory):
+    """pytest would keep nearly a gigabyte for each of the last three sessions. It is of use only after a failure."""
+    yield
+    if not (request.session.testsfailed or request.config.option.basetemp):
+        remove(tmp_path_factory.getbasetemp())
+
+
 @pytest.fixture(autouse=True)
 def mea_home(tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("home")
