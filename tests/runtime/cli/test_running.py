@@ -85,7 +85,7 @@ def test_map_takes_other_writes_several_paths_and_a_limit(project):
 def test_map_takes_full_paths_a_time_and_checks_that_write(project):
     project.commit({"a.txt": "old\n", ".gitignore": "built\n"})
     flags = ["--run", "echo new > {item}", "--check", "touch built", "--guard", "touch built", "--timeout", "2m"]
-    assert "read-only" in mea(project, "map", "a.txt", *flags, status=2).err
+    assert "`--scratch`" in mea(project, "map", "a.txt", *flags, status=2).err
     assert document(project, "map", project / "a.txt", *flags, "--scratch")["contracts"][0]["id"] == "map:a.txt"
     assert "+new" in mea(project, "diff", "./a.txt").out and not (project / "built").exists()
 
