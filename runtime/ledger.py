@@ -62,7 +62,8 @@ class DamagedLedgerError(MeaError):
 
 
 def _chain(previous: bytes, data: bytes) -> bytes:
-    return hashlib.sha256(previous + data).digest()
+    (chained := hashlib.sha256(previous)).update(data)  # A checkpoint is too large to copy.
+    return chained.digest()
 
 
 def digest(data: bytes) -> str:
@@ -253,7 +254,10 @@ class Ledger:
             _append(db, rows)
             if checkpoint:
                 db.execute("DELETE FROM checkpoint")
-                db.execute("INSERT INTO checkpoint VALUES (?, ?, ?)", checkpoint)
+                seq, seal, saved = checkpoint
+                row = db.execute("INSERT INTO checkpoint VALUES (?, ?, zeroblob(?))", (seq, seal, len(saved))).lastrowid
+                with db.blobopen("checkpoint", "state", row or 0) as blob:  # As a parameter it would be copied twice.
+                    blob.write(saved)
 
     def _connect(self, first: list[tuple[int, str, bytes, bytes]]) -> sqlite3.Connection:
         """A new ledger takes its name only once it holds its first events, so no reader finds half a run."""

@@ -98,7 +98,9 @@ class Batch:
         if not result or (result.asked, result.project) != (asked, str(root)):
             result = JobResult(id=job.id, status="pending", project=str(root), asked=asked)
         if result.status != "completed" and (folder := _run_of(result)):
-            result = result.with_report(load_report(folder))  # It may have been resumed or answered on its own.
+            result = result.with_report(
+                load_report(folder, evidence=False)
+            )  # It may have been resumed or answered on its own.
         self.now[job.id] = result
         if result.status != "completed" and (failed or result.status != "failed"):
             remedy = "If you trust it with them, add `--accept-grants`."
@@ -159,7 +161,7 @@ class Batch:
     def _count(self) -> None:
         while self._advanced:
             if (session := self._open.get(name := self._advanced.pop())) and session.folder and session.state:
-                self.now[name] = self.now[name].with_report(load_report(session.folder, session.state))
+                self.now[name] = self.now[name].with_report(load_report(session.folder, session.state, evidence=False))
 
     async def _carry(self, ready: _Ready, pool: asyncio.Semaphore | None) -> None:
         name, ending = ready.job.id, None

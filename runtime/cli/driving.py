@@ -59,9 +59,9 @@ def drive(root: Path, work: Work) -> tuple[RunFolder, State]:
 def conclude(folder: RunFolder, state: State, *, as_json: bool) -> int:
     while state.status == "waiting" and not as_json and sys.stdin and sys.stdin.isatty() and _ask(folder, state):
         folder, state = go_on(folder, Resumption())
-    report = load_report(folder, state)
     if as_json:
-        output.show_json(report.model_dump())
+        output.show_report(folder, state)
+    report = load_report(folder, state, evidence=False)
     output.tell([[]])
     (output.tell if as_json else output.show)(summarise(folder, state, report))
     return _EXIT_STATUSES.get(report.status, 1)

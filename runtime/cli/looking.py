@@ -37,11 +37,11 @@ def report(
         output.show_bytes(_exported(folder, html=html, junit=junit).encode())
         return
     if as_json:
-        output.show_json(load_report(folder).model_dump())
+        output.show_report(folder)
         return
     state = read_state(folder.ledger)
     # An open run may end at any moment, which `load_report` allows for when it reads the ledger itself.
-    loaded = load_report(folder, None if state.status == "running" else state)
+    loaded = load_report(folder, None if state.status == "running" else state, evidence=False)
     output.show(summarise(folder, state, loaded, everything=everything))
 
 

@@ -5,7 +5,11 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, TextIO
+from typing import TYPE_CHECKING, Any, Literal, TextIO
+
+if TYPE_CHECKING:
+    from ..home import RunFolder
+    from ..state import State
 
 Style = Literal["good", "bad", "warn", "note", "strong", "faint"]
 Row = Sequence[str | tuple[str, Style]]
@@ -112,7 +116,16 @@ def show_bytes(data: bytes) -> None:
 
 
 def show_json(document: Any) -> None:
+    """A function in it stands for the model that it builds."""
     import json
 
     # The standard library's, since it can carry the file names that are not valid Unicode.
-    _write(sys.stdout, json.dumps(document, indent=2 if sys.stdout.isatty() else None) + "\n")
+    text = json.dumps(document, indent=2 if sys.stdout.isatty() else None, default=lambda build: build().model_dump())
+    _write(sys.stdout, text + "\n")
+
+
+def show_report(folder: "RunFolder", state: "State | None" = None) -> None:
+    from ..reports.report import report_in_parts
+
+    report, contracts = report_in_parts(folder, state)
+    show_json(report.model_dump() | {"contracts": list(contracts)})

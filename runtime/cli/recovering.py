@@ -97,10 +97,9 @@ def cancel(run: flags.RunId = None, project: flags.Project = ".", as_json: flags
     from ..reports.report import load_report
 
     cancel_run(folder := _find(run, project))
-    report = load_report(folder)
     if as_json:
-        output.show_json(report.model_dump())
-    elif report.status == "cancelled" and report.reason != UNDONE:
+        output.show_report(folder)
+    elif (report := load_report(folder, evidence=False)).status == "cancelled" and report.reason != UNDONE:
         output.show([[f"Run {folder.id} is cancelled. `mea resume {folder.id}` goes on from here."]])
     else:
         output.show([[f"Run {folder.id} had already ended: {UNDONE if report.reason == UNDONE else report.status}."]])
@@ -139,7 +138,6 @@ def _send(words: list[str], project: str, message: "Callable[[State, str], Messa
     from ..control import deliver
     from ..home import runs
     from ..ledger import read_state
-    from ..reports.report import load_report
     from ..resumption import Resumption
     from .driving import conclude, go_on
 
@@ -150,5 +148,5 @@ def _send(words: list[str], project: str, message: "Callable[[State, str], Messa
         return conclude(*go_on(folder, Resumption()), as_json=as_json)
     output.tell([[f"Run {folder.id} has it, and goes on."]])
     if as_json:
-        output.show_json(load_report(folder).model_dump())
+        output.show_report(folder)
     return 0

@@ -1,8 +1,9 @@
 """The report of a run: its ledger's state, as the CLI, the Python API and the service give it out."""
 
+import functools
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from msgspec.structs import asdict
 
@@ -11,28 +12,51 @@ from ..home import RunFolder
 from ..ledger import read_logs, read_state
 from ..state import OPEN, Attempt, Question, Record, State
 from ..wording import tail
-from .models import Report
+from .models import ContractReport, Report
 
 
 def run_status(state: State, folder: RunFolder) -> RunStatus:
     return "interrupted" if state.status == "running" and not folder.has_driver() else state.status
 
 
-def load_report(folder: RunFolder, state: State | None = None, *, contracts: bool = True) -> Report:
+def load_report(folder: RunFolder, state: State | None = None, *, evidence: bool = True) -> Report:
+    """Without its `evidence`, which is most of it, it is still enough for a summary."""
+    report, contracts = report_in_parts(folder, state, evidence=evidence)
+    return report.model_copy(update={"contracts": [build() for build in contracts]})
+
+
+def report_in_parts(
+    folder: RunFolder, state: State | None = None, *, evidence: bool = True
+) -> tuple[Report, Iterator[Callable[[], ContractReport]]]:
+    """The report less its contracts, and a way to build each, so that a large one need not be in memory whole."""
     # Asked first, so that a driver which ends in between is not taken for a dead one.
     driven = folder.has_driver()
     state = state or read_state(folder.ledger)
     status = "running" if driven and state.status == "running" else run_status(state, folder)
-    listed = state.contracts if contracts else {}
+    return _of_the_run(state, status), _of_contracts(folder, state, status, evidence)
+
+
+def _of_contracts(
+    folder: RunFolder, state: State, status: RunStatus, evidence: bool
+) -> Iterator[Callable[[], ContractReport]]:
     at_fault = {
         name: state.execution_at_fault(record.attempts[-1])
-        for name, record in listed.items()
+        for name, record in state.contracts.items()
         if record.attempts and record.status != "verified"
     }
     logs = {name: execution.log for name, execution in at_fault.items() if execution and execution.log}
     outputs = {log: tail(output) for log, output in read_logs(folder.ledger, set(logs.values()))}
-    opened, records = state.opened, state.contracts.values()
     lapsed = lapsed_checks(state)
+
+    def build(record: Record) -> ContractReport:
+        output = outputs.get(logs.get(record.terms.id, ""))
+        return ContractReport.model_validate(contract_report(state, record, status, output, lapsed, evidence=evidence))
+
+    yield from (functools.partial(build, record) for record in state.contracts.values())
+
+
+def _of_the_run(state: State, status: RunStatus) -> Report:
+    opened, records = state.opened, state.contracts.values()
     flaky = (runs[0].command for runs in state.evidence.values() if {"pass", "fail"} <= {e.verdict for e in runs})
     return Report.model_validate(
         {
@@ -58,11 +82,7 @@ def load_report(folder: RunFolder, state: State | None = None, *, contracts: boo
             "branch": state.branched.name if state.branched and state.branched.tree == state.head else None,
             "cost": {role: asdict(spending) for role, spending in state.spending.items()},
             **_task(state),
-            # One at a time, or a large run would be in memory twice.
-            "contracts": (
-                contract_report(state, record, status, outputs.get(logs.get(name, "")), lapsed)
-                for name, record in listed.items()
-            ),
+            "contracts": [],
         }
     )
 
@@ -113,7 +133,9 @@ def contract_status(record: Record, run: RunStatus) -> Status:
     return "pending" if record.status == "running" and run != "running" else record.status
 
 
-def contract_report(state: State, record: Record, run: RunStatus, output: str | None, lapsed: set[str]) -> dict:
+def contract_report(
+    state: State, record: Record, run: RunStatus, output: str | None, lapsed: set[str], *, evidence: bool = True
+) -> dict:
     verified = record.status == "verified"
     stale = verified and bool(lapsed) and not lapsed.isdisjoint(record.lasting)
     return {
@@ -124,8 +146,11 @@ def contract_report(state: State, record: Record, run: RunStatus, output: str | 
         "output": output,
         "needs": record.terms.needs,
         "changed": record.attempts[-1].changed if verified else [],
-        "evidence": _evidence(state, record.terms.checks, state.head) if verified else [],
-        "attempts": [_attempt(state, record, attempt) for attempt in record.attempts],
+        "evidence": _evidence(state, record.terms.checks, state.head) if verified and evidence else [],
+        "attempts": [
+            _attempt(attempt, attempt_evidence(state, record, attempt) if evidence else [])
+            for attempt in record.attempts
+        ],
     }
 
 
@@ -173,7 +198,7 @@ def attempt_evidence(state: State, record: Record, attempt: Attempt) -> list[Evi
     return [evidence for check, tree in dict.fromkeys(places) for evidence in state.evidence_for(check, tree)]
 
 
-def _attempt(state: State, record: Record, attempt: Attempt) -> dict:
+def _attempt(attempt: Attempt, evidence: list[Evidence]) -> dict:
     return {
         **(_execution(attempt.execution) if attempt.execution else {"started": attempt.began}),
         "number": attempt.number,
@@ -186,7 +211,7 @@ def _attempt(state: State, record: Record, attempt: Attempt) -> dict:
         "dropped": attempt.dropped,
         "cause": attempt.failure and attempt.failure.cause,
         "reason": attempt.failure and attempt.failure.reason,
-        "evidence": list(map(_one_evidence, attempt_evidence(state, record, attempt))),
+        "evidence": list(map(_one_evidence, evidence)),
     }
 
 

@@ -15,7 +15,7 @@ from ..events import Evidence, RunStatus
 from ..home import RunFolder
 from ..ledger import read_encoded, read_log, replay
 from ..patch import patch
-from ..reports.report import contract_report, contract_status, lapsed_checks, load_report
+from ..reports.report import contract_report, contract_status, lapsed_checks, report_in_parts
 from ..state import Attempt, Record, State
 from .shapes import Detail, Diff, Graph, Log, Overview, Row, Run, Span
 
@@ -50,7 +50,7 @@ class Reading:
             "seq": self.seq,
             "now": time.time(),
             "actions": actions,
-            "report": load_report(self.folder, state, contracts=False).model_dump(exclude={"contracts"}),
+            "report": report_in_parts(self.folder, state)[0].model_dump(exclude={"contracts"}),
             "rows": [_row(record, status, lapsed) for record in self.records],
             "spans": list(_spans(state, live and state.status == "running")),
         }
