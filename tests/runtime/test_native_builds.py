@@ -1,7 +1,6 @@
 """Everyday projects with their own build tools as checks."""
 
 import json
-import shutil
 import subprocess
 import zipfile
 
@@ -25,10 +24,6 @@ BREAK = "sed -i s/0/1/ a.c"
 MAKE_TEST = [{"run": "make test", "scratch": True}]
 
 
-def needs(tool):
-    return pytest.mark.skipif(not shutil.which(tool), reason=f"{tool} is not installed")
-
-
 def on_host(script, project):
     subprocess.run(script, shell=True, cwd=project, check=True, capture_output=True)
 
@@ -39,7 +34,7 @@ def built(project):
     return project
 
 
-@needs("make")
+@pytest.mark.needs("make", "cc")
 @each_kind
 @pytest.mark.parametrize("reads", [[], BUILT], ids=["hidden", "shown"])
 def test_make_never_passes_on_the_users_objects(built, snapshots, reads):
@@ -49,14 +44,14 @@ def test_make_never_passes_on_the_users_objects(built, snapshots, reads):
     assert report.contract("broken").reason.endswith("`make test` exited with 2")
 
 
-@needs("make")
+@pytest.mark.needs("make", "cc")
 @each_kind
 def test_make_rebuilds_an_output_that_was_stale_before_the_run(built, snapshots):
     on_host(BREAK, built)
     assert statuses(built.run(contract("c", "make", BUILT, "./app"), snapshots=snapshots)) == {"c": "failed"}
 
 
-@needs("make")
+@pytest.mark.needs("make", "cc")
 @each_kind
 def test_make_rebuilds_an_output_whose_source_changed_later_in_the_run(project, snapshots):
     work = [contract("build", "make", BUILT, "./app"), contract("broken", BREAK, "a.c", MAKE_TEST, needs="build")]
@@ -64,7 +59,7 @@ def test_make_rebuilds_an_output_whose_source_changed_later_in_the_run(project, 
     assert statuses(report) == {"build": "verified", "broken": "failed"}
 
 
-@needs("make")
+@pytest.mark.needs("make", "cc")
 @each_kind
 def test_make_rebuilds_a_library_that_was_stale_before_the_run(project, snapshots):
     rules = "liba.so: a.c\n\t$(CC) -shared -o $@ $^\ntest: liba.so\n\t$(CC) -o app main.c ./liba.so && ./app\n"
@@ -72,7 +67,7 @@ def test_make_rebuilds_a_library_that_was_stale_before_the_run(project, snapshot
     assert statuses(project.run(contract("c", "true", checks=MAKE_TEST), snapshots=snapshots)) == {"c": "failed"}
 
 
-@needs("cargo")
+@pytest.mark.needs("cargo")
 @each_kind
 def test_cargo_fixes_and_tests_a_crate_that_was_built(project, snapshots):
     manifest = '[package]\nname = "x"\nversion = "0.1.0"\nedition = "2021"\n'
@@ -85,7 +80,7 @@ def test_cargo_fixes_and_tests_a_crate_that_was_built(project, snapshots):
 
 
 @pytest.mark.registry
-@needs("go")
+@pytest.mark.needs("go")
 @each_kind
 def test_go_uses_downloaded_modules_and_the_projects_cache(project, tmp_path, monkeypatch, snapshots):
     served = Folder(tmp_path / "proxy/example.com/leaf/@v")
