@@ -133,7 +133,8 @@ class Session:
         self, plan: Plan, options: Options, limit: int | None, opening: Future[Sandbox]
     ) -> tuple[Scan, list[Item]]:
         snapshots = self._home / "snapshots"
-        if options.snapshots == "copy" or options.ray or not Draft.is_of_use(snapshots):
+        elsewhere = options.ray or options.image or options.sandbox.startswith("docker")
+        if elsewhere or options.snapshots == "copy" or not Draft.is_of_use(snapshots):
             return survey(self._project, self._trees, plan, limit)
         with contextlib.closing(Draft(self._trees, snapshots)) as draft:
             self._project.on_folder = draft.offer
