@@ -6,19 +6,17 @@ import resource
 import shutil
 import socket
 import subprocess
-import sys
 import threading
 from dataclasses import replace
 from pathlib import Path
 
-from . import seccomp
+from . import python, seccomp
 from .conversation import Conversation, receive, send
 from .layout import HOSTNAME, Layout, private_folders, refuse_links
 from .limits import machine, resolve
 from .protocol import Launch, Limits, Outcome, SandboxError, Stop
 
 _OPEN_FILES = 16384
-_START = "import sys; sys.path.append(sys.argv.pop()); from sandbox.launcher import main; main()"
 
 
 def _pair() -> tuple[socket.socket, socket.socket]:
@@ -42,16 +40,10 @@ class _Launcher:
         self.control, theirs = _pair()
         self.idle: list[socket.socket] = []
         self.in_cgroup = False
-        python = [sys.executable, "-I", "-S", "-X", f"utf8={sys.flags.utf8_mode}", "-c", _START]
+        settings = program, "staged" if staged else "plain", str(machine()[0] * 9 // 10)
         with theirs:
             self.process = subprocess.Popen(
-                [
-                    *python,
-                    program,
-                    "staged" if staged else "plain",
-                    str(machine()[0] * 9 // 10),
-                    str(Path(__file__).absolute().parents[1]),
-                ],
+                python.command("launcher", "main", *settings),
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 cwd="/",

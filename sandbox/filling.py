@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import checkout
+from . import checkout, python
 from .store import Store
 from .trees import Trees
 
@@ -17,7 +17,6 @@ _ENTRIES_A_HELPER = 1500
 _MOST_HELPERS = min(3, (os.cpu_count() or 1) - 1)
 _BATCH = 400
 """Entries that are offered to the helpers at once, since each time the store must be flushed."""
-_HELP = "import sys; sys.path.append(sys.argv.pop()); from sandbox.filling import _help; _help(*sys.argv[1:])"
 
 
 class Filling:
@@ -73,9 +72,8 @@ class Filling:
         self._offers, self._offered = [], self._entries
 
     def _start_helper(self) -> None:
-        python = [sys.executable, "-I", "-S", "-X", f"utf8={sys.flags.utf8_mode}", "-c", _HELP]
         helper = subprocess.Popen(
-            [*python, self._trees.store.folder, self.folder, str(self.mtime), Path(__file__).absolute().parents[1]],
+            python.command("filling", "_help", str(self._trees.store.folder), self.folder, str(self.mtime)),
             stdin=subprocess.PIPE,
             stderr=subprocess.PIPE,
             pass_fds=[self._lock],
@@ -128,7 +126,8 @@ def _fill(trees: Trees, folder: str, tree: str, mtime: int, seen: set[str]) -> N
             _fill(trees, f"{folder}{name}/", entry.id, mtime, seen)
 
 
-def _help(store: str, folder: str, mtime: str) -> None:
+def _help() -> None:
+    store, folder, mtime = sys.argv[1:]
     trees, seen = Trees(Store(Path(store))), set()
     for line in sys.stdin:
         offer = os.fsdecode(bytes.fromhex(line))

@@ -98,9 +98,8 @@ class Batch:
         if not result or (result.asked, result.project) != (asked, str(root)):
             result = JobResult(id=job.id, status="pending", project=str(root), asked=asked)
         if result.status != "completed" and (folder := _run_of(result)):
-            result = result.with_report(
-                load_report(folder, evidence=False)
-            )  # It may have been resumed or answered on its own.
+            # It may have been resumed or answered on its own.
+            result = result.with_report(load_report(folder, evidence=False))
         self.now[job.id] = result
         if result.status != "completed" and (failed or result.status != "failed"):
             remedy = "If you trust it with them, add `--accept-grants`."

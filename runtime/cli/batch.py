@@ -82,8 +82,8 @@ def _acceptor(accept_all: bool) -> "Callable[[str, Grants], bool]":
 
     def accepts(job: str, grants: "Grants") -> bool:
         if grants not in answers and not accept_all:
-            asked: list[output.Row] = [[(f"Job {job} asks for:", "warn")], *([f"  {line}"] for line in grants.lines())]
-            answers[grants] = output.confirm("Accept these for each job that asks for the same?", *asked)
+            question = "Accept these for each job that asks for the same?"
+            answers[grants] = output.confirm(question, f"Job {job} asks for:", grants.lines())
         return answers.get(grants, accept_all)
 
     return accepts

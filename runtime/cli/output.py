@@ -102,11 +102,11 @@ def tell(rows: Iterable[Row]) -> None:
     _print(sys.stderr, rows)
 
 
-def confirm(question: str, *rows: Row) -> bool:
-    """Ask the person at the terminal, after the rows. With nobody there, the answer is no."""
+def confirm(question: str, heading: str, lines: Iterable[str]) -> bool:
+    """Ask the person at the terminal, after a heading and its lines. With nobody there, the answer is no."""
     if not (os.isatty(0) and sys.stderr.isatty()):
         return False
-    tell(rows)
+    tell([[(heading, "warn")], *([f"  {line}"] for line in lines)])
     _write(sys.stderr, f"{question} [y/N] ")
     return sys.stdin.buffer.readline().strip().lower() in (b"y", b"yes")
 

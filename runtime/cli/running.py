@@ -31,10 +31,7 @@ def _accept(plan: "Plan", source: str, project: str, accept_grants: bool) -> Non
     from ..home import project_root
 
     def ask(grants: "Grants") -> bool:
-        lines = ([f"  {line}"] for line in grants.lines())
-        return accept_grants or output.confirm(
-            "Accept these for this project?", [(f"{source} asks for:", "warn")], *lines
-        )
+        return accept_grants or output.confirm("Accept these for this project?", f"{source} asks for:", grants.lines())
 
     require(
         plan, project_root(project), source, ask, "Nothing was run. If you trust it with them, add `--accept-grants`."
