@@ -17,6 +17,7 @@ from .limits import machine, resolve
 from .protocol import Launch, Limits, Outcome, SandboxError, Stop
 
 _OPEN_FILES = 16384
+_CANCELLED = Outcome("cancelled", None, b"")
 
 
 def _pair() -> tuple[socket.socket, socket.socket]:
@@ -101,7 +102,7 @@ class Bubblewrap:
 
     def run(self, launch: Launch, stop: Stop | None = None) -> Outcome:
         if stop and stop.is_set:
-            return Outcome("cancelled", None, b"")
+            return _CANCELLED
         try:
             default = resolve(Limits(), self._state)
             limits = default if launch.limits == Limits() else resolve(launch.limits, self._state)
@@ -109,8 +110,11 @@ class Bubblewrap:
             launcher, lane = self._lane()
             try:
                 outcome = Conversation(lane, launch, limits, stop).hold(request)
-            except BaseException:
+            except BaseException as error:
                 lane.close()
+                with self._lock:  # `close` holds it until every sandbox is dead.
+                    if self._closed and isinstance(error, SandboxError | OSError):
+                        return _CANCELLED
                 raise
         except OSError as error:
             raise SandboxError(f"The sandbox could not run the command: {error}") from error

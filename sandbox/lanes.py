@@ -58,7 +58,7 @@ class Shared:
 
     def __init__(self, program: str, root: list[Step], staged: bool, groups: Groups) -> None:
         self.program, self.root, self.staged, self.groups = program, root, staged, groups
-        self.busy: set[object] = set()
+        self.lanes: set[Lane] = set()
         self.cpus = sorted(os.sched_getaffinity(0))
         if staged:
             stage.build(root, new_root=True)
@@ -80,20 +80,26 @@ class Lane:
         self.launcher, self.channel = launcher, channel
         self.group: Group | None = None
         self.loopback = Loopback()
+        launcher.lanes.add(self)
+
+    def end(self) -> None:
+        """Kill the sandbox, and any that is already asked for. The lane still answers, and then takes no more."""
+        try:  # noqa: SIM105
+            self.channel.shutdown(_socket.SHUT_RD)
+        except OSError:
+            pass
 
     def serve(self) -> None:
         try:
             while received := receive(self.channel):
-                self.launcher.busy.add(self)
                 with Handles(received[1:]) as streams:
                     try:
                         reply = "done", *self.launch(streams, marshal.loads(stage.read(received[0])))
                     except (OSError, ValueError) as error:
                         reply = "fault", str(error)[:4096]
-                self.launcher.busy.remove(self)
                 answer(self.channel, reply)
         finally:
-            self.launcher.busy.discard(self)
+            self.launcher.lanes.remove(self)
             self.channel.close()
             self.loopback.close()
             if self.group:

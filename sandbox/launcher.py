@@ -24,8 +24,8 @@ from . import kernel, stage
 from .cgroups import Groups
 from .lanes import Lane, Shared, answer, receive
 from .stage import STAGE
-from .supervisor import CONTROL
 
+_CONTROL = 0
 _RESERVED = 16
 """Descriptors below this are kept busy, so that moving one into place for bubblewrap never overwrites another."""
 _SIGNALS = _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP}
@@ -43,7 +43,7 @@ def _enter_namespaces(groups: Groups) -> None:
                 file.write(text.encode())
     kernel.stop_propagation()
     if child := os.fork():
-        os.close(CONTROL)
+        os.close(_CONTROL)
         os.waitpid(child, 0)
         groups.close()
         os._exit(0)
@@ -63,7 +63,7 @@ def main() -> None:
     for number in _SIGNALS:
         if _signal.getsignal(number) == _signal.SIG_IGN:
             _signal.signal(number, lambda *_: None)
-    control = _socket.socket(fileno=CONTROL)
+    control = _socket.socket(fileno=_CONTROL)
     groups = Groups.here(int(sys.argv[3]))
     try:
         _serve(control, program, staged, groups)
@@ -86,5 +86,7 @@ def _serve(control: _socket.socket, program: str, staged: bool, groups: Groups) 
     answer(control, ("ready", bool(groups)))
     while received := receive(control):
         _thread.start_new_thread(Lane(launcher, _socket.socket(fileno=received[0])).serve, ())
-    while launcher.busy:
+    for lane in list(launcher.lanes):
+        lane.end()
+    while launcher.lanes:
         time.sleep(0.001)

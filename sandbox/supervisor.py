@@ -9,7 +9,6 @@ import select
 from . import kernel, processes
 from .cgroups import Group
 
-CONTROL = 0
 _YOUNG = 0.03
 """Seconds for which a sandbox is not looked at. Most checks are over by then."""
 
@@ -43,7 +42,6 @@ class Supervisor:
         poll = select.poll()
         poll.register(self._pipe, select.POLLIN)
         poll.register(self._lane, select.POLLIN)
-        poll.register(CONTROL, select.POLLRDHUP)
         pause, killed = _YOUNG, False
         while True:
             # Killing bubblewrap itself would orphan a sandbox that has not yet asked to die with it.
@@ -62,7 +60,6 @@ class Supervisor:
             elif ready:
                 self.doomed = True
                 poll.unregister(self._lane)
-                poll.unregister(CONTROL)
             elif not self.doomed:
                 self._look()
                 pause = 0.01 if self._asked or self._view is None else 0.1

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +14,7 @@ import psutil
 import pytest
 
 import users
-from mea.sandbox.backends import open_sandbox
+from mea.sandbox.backends import open_bubblewrap, open_sandbox
 from mea.sandbox.conformance import processes_with
 from mea.sandbox.protocol import Bind, Launch, Overlay, SandboxError
 from waiting import until
@@ -135,6 +136,20 @@ def test_closing_cancels_and_variables_stay_off_the_host(sandbox):
     assert not processes_with(mark)
     with pytest.raises(SandboxError, match="closed"):
         sandbox.run(shell("true"))
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_closing_at_any_point_of_a_launch_cancels_it_and_leaves_no_process(sandbox, tmp_path, plain):
+    mark, endings = uuid.uuid4().hex, set()
+    for step in range(30):
+        closed = open_bubblewrap(sandbox.program, tmp_path, str(tmp_path / "p"), staged=sandbox.staged and not plain)
+        with ThreadPoolExecutor(4) as pool:
+            launches = [pool.submit(closed.run, shell(f"sleep 999; : {mark}")) for _ in range(4)]
+            time.sleep(step**2 / 20000)
+            closed.close()
+            assert not processes_with(mark)
+        endings |= {str(launch.exception() or launch.result().ending) for launch in launches}
+    assert endings - {"The sandbox is closed."} == {"cancelled"}
 
 
 def test_ld_preload_reaches_only_the_command(sandbox):
