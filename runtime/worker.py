@@ -189,9 +189,7 @@ class Worker:
         if not job.view.writable or job.terminal or result.outcome.ending not in endings:
             return result
         skip = self._is_litter if job.keep_new else lambda _path, _folder: True
-        if job.secrets and (
-            leak := find_leak(self._trees, job.view.tree, snapshot.mounts[0], result.started, skip, job.secrets)
-        ):
+        if job.secrets and (leak := find_leak(self._trees, job.view.tree, snapshot, skip, job.secrets)):
             return replace(result, fault=leak, leaked=True)
         return replace(result, capture=snapshot.capture(skip))
 

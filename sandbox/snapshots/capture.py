@@ -33,7 +33,7 @@ def capture(trees: Trees, tree: str, folder: str, touched: Iterable[str], skip: 
 
     def compare(path: str, old: Entry | None) -> None:
         full = f"{folder}/{path}"
-        st = _kept(full, path, old, skip, dropped)
+        st = kept(full, path, old, skip, dropped)
         old_tree = old.id if old and old.is_folder else None
         if st and stat.S_ISDIR(st.st_mode):
             if path.count("/") >= MAX_DEPTH:
@@ -56,7 +56,7 @@ def capture(trees: Trees, tree: str, folder: str, touched: Iterable[str], skip: 
     return Capture(trees.edit(tree, edits) if edits else tree, dropped)
 
 
-def _kept(full: str, path: str, old: Entry | None, skip: Skip, dropped: list[str]) -> os.stat_result | None:
+def kept(full: str, path: str, old: Entry | None, skip: Skip, dropped: list[str]) -> os.stat_result | None:
     """The status of what is at a path, made readable, or None if the tree gets nothing there."""
     try:
         st = os.lstat(full)

@@ -27,9 +27,9 @@ class CopySlot:
         self.written = str(folder / "files")
         self._trees, self._base = trees, base
         self._holds = EMPTY
+        os.makedirs(self.written, checkout.FOLDER_MODE)
         self._watch = Watch(self.written)
         self._touched: list[str] | None = None
-        os.makedirs(self.written, checkout.FOLDER_MODE)
         self.spares = Spares(trees.store, str(folder / "spares"))
         self.repository = Repository(trees, base, folder / "objects")
 

@@ -18,8 +18,8 @@ class Mirror:
     def __init__(self, source: str, folder: str) -> None:
         self.folder = folder
         self._source = source
-        self._watch = Watch(folder)
         os.makedirs(folder, checkout.FOLDER_MODE)
+        self._watch = Watch(folder)
         # cp is several times faster, but as root it would keep another user's ownership.
         copied = os.geteuid() != 0 or os.stat(source).st_uid == 0
         if copied and subprocess.run(["cp", "-RPp", f"{source}/.", folder], capture_output=True).returncode:

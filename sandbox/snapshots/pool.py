@@ -5,7 +5,7 @@ import itertools
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -52,10 +52,14 @@ class Snapshot:
     captured: bool = False
     """Capturing has reset its mirrors."""
 
+    def touched(self) -> tuple[str, Iterable[str]]:
+        """The folder that took the command's writes, and the topmost paths in it that may differ from the tree."""
+        return self._slot.written, self._slot.touched()
+
     def capture(self, skip: Skip) -> Capture:
         """What the command made of the tree. Call it once the sandbox is dead."""
         slot = self._slot
-        found = capture(self._trees, self._view.tree, slot.written, slot.touched(), skip, slot.spares)
+        found = capture(self._trees, self._view.tree, *self.touched(), skip, slot.spares)
         slot.left = found.tree
         if self._view.mount_points:
             found.tree = self._trees.edit(found.tree, dict.fromkeys(self._view.mount_points))

@@ -1,5 +1,7 @@
 """Finding what a command touched in a plain copy."""
 
+import hashlib
+import mmap
 import os
 import stat
 import sys
@@ -13,17 +15,18 @@ from ..files import strip_attributes
 if TYPE_CHECKING:
     from .notices import Notices
 
-_FOLDER, _REPLACED = (0, 0), (-1, -1)
+_FOLDER, _REPLACED = (0, 0, b""), (-1, -1, b"")
 
 
 class Watch:
-    """Goes by inode and change time, which no command can set."""
+    """Goes by inode and change time, which no command can set, and by content where a write may change neither."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._known: dict[str, dict[str, tuple[int, int]]] = {"": {}}
+        self._known: dict[str, dict[str, tuple[int, int, bytes]]] = {"": {}}
         self._latest = 0
         self._notices: Notices | None = None
+        self._by_content = sys.platform == "linux" and not _dates_mapped_writes(os.path.dirname(folder))
 
     def listen(self, *, each_file: bool) -> None:
         """Have the kernel say where to look, where it can. Call it before the first `note`."""
@@ -45,7 +48,7 @@ class Watch:
         if stat.S_ISDIR(st.st_mode):
             self._known[parent][name], self._known[path] = _FOLDER, {}
         else:
-            self._known[parent][name] = (st.st_ino, st.st_ctime_ns)
+            self._known[parent][name] = (st.st_ino, st.st_ctime_ns, self._digest(f"{self._folder}/{path}", st))
             self._latest = max(self._latest, st.st_ctime_ns)
         return stat.S_ISDIR(st.st_mode)
 
@@ -93,9 +96,30 @@ class Watch:
             noted = missing.pop(item.name, None)
             if noted == _FOLDER and item.is_dir(follow_symlinks=False):
                 yield from self._scan(prefix + item.name, deep=True) if deep else ()
-            elif not noted or noted != ((st := item.stat(follow_symlinks=False)).st_ino, st.st_ctime_ns):
+            elif (
+                not noted
+                or noted[:2] != ((st := item.stat(follow_symlinks=False)).st_ino, st.st_ctime_ns)
+                or noted[2] != self._digest(item.path, st)
+            ):
                 yield prefix + item.name
         yield from (prefix + name for name in missing)
+
+    def _digest(self, path: str, st: os.stat_result) -> bytes:
+        if not (self._by_content and stat.S_ISREG(st.st_mode)):
+            return b""
+        with open(path, "rb", buffering=0) as file:
+            return hashlib.file_digest(file, "sha256").digest()
+
+
+def _dates_mapped_writes(folder: str) -> bool:
+    """On tmpfs, a mapped page that has been read can be written without a fault, so no time changes."""
+    with open(path := f"{folder}/probe", "x+b", buffering=0) as file:
+        os.unlink(path)
+        file.write(b".")
+        os.utime(file.fileno(), (0, 0))
+        with mmap.mmap(file.fileno(), 0) as mapped:
+            mapped[0] = mapped[0]
+        return os.fstat(file.fileno()).st_mtime != 0
 
 
 def _tidy(folder: str) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import os
 import subprocess
+import tempfile
 
 import pytest
 from hypothesis import given
@@ -56,6 +57,22 @@ def test_a_write_through_a_map_that_is_still_open(watch, tmp_path):
     with (tmp_path / "files/a/d/y").open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
         mapped[:] = b"new"
         assert sorted(watch.touched()) == ["a/d/y"]
+
+
+@pytest.mark.parametrize("others", [0, LARGE])
+def test_a_write_that_changes_no_time_is_captured_and_then_undone(project, monkeypatch, others):
+    """On tmpfs, a mapped page that has been read can be written without the kernel's taking note."""
+    project.commit({"d/a": "old", "d/b": "old"} | {f"m/{n}": "" for n in range(others)})
+    write = "python3 -c \"import mmap; f = open('d/%s', 'r+b'); m = mmap.mmap(f.fileno(), 0); m[:] = m[:].upper()\""
+    plan = plan_file(
+        project,
+        contract("bad", write % "b" + "; exit 1", ["d/b"], "true"),
+        contract("good", write % "a" + "; grep old d/b", ["d/a"], "true", reads=["d/b"]),
+    )
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as state:
+        monkeypatch.setenv("MEA_HOME", state)
+        document(project, "run", plan, "--snapshots", "copy", "-j", "1", status=1)
+    assert (project.read("d/a"), project.read("d/b")) == ("OLD", "old")
 
 
 def test_only_visited_folders_are_read(watch, tmp_path, monkeypatch):
