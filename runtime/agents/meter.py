@@ -1,5 +1,6 @@
 """Watches a session's model calls at the gateway, which sees the same for every agent: tokens, refusals and errors."""
 
+import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -36,9 +37,11 @@ class Usage:
 
 @dataclass(slots=True)
 class Tally:
-    """A session's usage so far, for a caller in the same process that may not wait for its end."""
+    """A session's usage so far, for a caller that may not wait for its end."""
 
     usage: Usage = field(default_factory=Usage)
+    name: str = field(default_factory=lambda: os.urandom(8).hex())
+    """Finds its copy on a node."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ import os
 import shutil
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...adapters import shell
 from ...sandbox.backends import open_sandbox
@@ -15,10 +15,13 @@ from ...sandbox.transfer import Depot, Object, Parcel, difference, one_parcel
 from ...sandbox.trees import Trees
 from ..errors import MeaError
 from ..home import home, project_state
-from ..worker import Result, Site, Worker
+from ..worker import Job, Result, Site, Worker
 from . import digests
 from .cache import Cache
 from .sealed import Safe
+
+if TYPE_CHECKING:
+    from ..agents.meter import Tally, Usage
 
 _LEAST_ROOM = 16 << 20
 _PROBE_SECONDS = 60
@@ -36,6 +39,7 @@ class NodeService:
         self._safe = Safe()
         self._cache: Cache | None = None
         self._worker: Worker | None = None
+        self._tallies: dict[str, Tally] = {}
         self._running = 0
         self._closed = False
         self._changed = threading.Condition()
@@ -94,7 +98,7 @@ class NodeService:
 
     def work_beside(self, packed: bytes) -> Result:
         """Run a job of a driver that reads this same store."""
-        job = self._safe.unpack(packed)
+        job = self._unpack(packed)
         with self._working() as worker:
             result, store = worker.work(job), self._trees.store
             if result.capture:
@@ -110,12 +114,21 @@ class NodeService:
         is full.
         """
         assert self._cache
-        job = self._safe.unpack(packed)
+        job = self._unpack(packed)
         with self._working() as worker:
             self._depot.unpack(parcel)
             result = worker.work(job)
             made = difference(self._trees, result.capture.tree, job.view.tree) if result.capture else []
             return result, made, one_parcel(self._trees, made), bool(made) and self._cache.is_full()
+
+    def _unpack(self, packed: bytes) -> Job:
+        job: Job = self._safe.unpack(packed)
+        if job.agent:
+            self._tallies[job.agent.tally.name] = job.agent.tally
+        return job
+
+    def usage(self, tally: str) -> "Usage | None":
+        return self._tallies[tally].usage if tally in self._tallies else None
 
     def live(self) -> dict[str, bytes]:
         return worker.live() if (worker := self._worker) else {}

@@ -12,6 +12,9 @@ from ...scheduler.placement import NodeError, WorkerLostError
 from ..worker import Job, Result, Site
 from . import sealed
 
+_LAST_QUESTION = 5
+"""Seconds to wait for what a cancelled agent has spent."""
+
 
 class Remote:
     def __init__(self, host: Host, depot: Depot, site: Site) -> None:
@@ -39,6 +42,16 @@ class Remote:
         await self.host.call("start")
 
     async def work(self, job: Job) -> Result:
+        try:
+            return await self._work(job)
+        except asyncio.CancelledError:
+            if tally := job.agent and job.agent.tally:
+                with contextlib.suppress(NodeError, WorkerLostError, TimeoutError):
+                    usage = await asyncio.wait_for(self.host.call("usage", tally.name), _LAST_QUESTION)
+                    tally.usage = usage or tally.usage
+            raise
+
+    async def _work(self, job: Job) -> Result:
         packed, secrets = sealed.pack(job)
         async with self._in_use():
             with self._not_begun():

@@ -7,12 +7,13 @@ import uuid
 
 import pytest
 
+import isolated
 from commandline import document, mea
 from mea.runtime import amend, answer, resume, run_async
 from mea.runtime.home import find_run
 from mea.runtime.ledger import read_state
 from mea.sandbox.conformance import processes_with
-from projects import Signal, contract, statuses
+from projects import Folder, Signal, contract, statuses
 from scripted import INPUT, KEY, KEY_ENV, Model, Run, Say, Stall
 from tasks import DONE, Team, agents, audit, execute, obedient, order, requirement, thorough
 
@@ -251,7 +252,7 @@ def test_an_amendment_after_the_run_makes_the_affected_work_stale(project, run):
     assert (project.read("a"), project.read("b"), report.amendments) == ("2\n", "1\n", ["a must hold 2."])
 
 
-def test_an_amendment_during_the_run_ends_the_work_under_way(project, serve):
+def amend_during_the_run(project, serve, ray=None):
     mark = uuid.uuid4().hex
     slow = order("slow", f"echo old > a; sh -c 'sleep 999; :' {mark}", "a", "true", "a")
     plan = {
@@ -260,7 +261,7 @@ def test_an_amendment_during_the_run_ends_the_work_under_way(project, serve):
     }
 
     async def amend_meanwhile():
-        task = asyncio.create_task(run_async(plan, project.path))
+        task = asyncio.create_task(run_async(plan, project.path, ray=ray))
         while not (processes_with(mark) or task.done()):
             await asyncio.sleep(0.02)
         await asyncio.to_thread(mea, project, "amend", "Make b instead.")
@@ -275,6 +276,19 @@ def test_an_amendment_during_the_run_ends_the_work_under_way(project, serve):
     )
     used = report.cost["executor"]  # One model call for the work that was ended, and two for the other.
     assert (used.calls, used.input_tokens) == (2, 3 * INPUT)
+
+
+def test_an_amendment_during_the_run_ends_the_work_under_way(project, serve):
+    amend_during_the_run(project, serve)
+
+
+def amend_on_ray(folder):
+    with contextlib.ExitStack() as stack:
+        amend_during_the_run(Folder(folder), lambda team: agents(stack.enter_context(Model(team))), "local")
+
+
+def test_on_ray_too_what_the_ended_work_had_spent_is_counted(tmp_path):
+    isolated.call(amend_on_ray, tmp_path / "user", tmp_path / "project", env={KEY_ENV: KEY})
 
 
 def test_the_command_line_takes_a_config_a_task_file_and_flags_for_each_role(project, serve, tmp_path):
