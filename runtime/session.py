@@ -19,7 +19,7 @@ from . import inbox, livelogs
 from .admission import admit, choose_sandbox
 from .context import Context
 from .driver import Ending, drive
-from .errors import MeaError
+from .errors import MeaError, plainly
 from .events import Ended, Line, Options, RunStatus
 from .folder.delivery import holding
 from .folder.project import Project, Scan
@@ -56,7 +56,7 @@ def plain_errors() -> Iterator[None]:
     except OSError as error:
         if error.errno == errno.ENOSPC and not error.filename:
             raise MeaError(f"The disk of {home()} is full. Make room, perhaps with `mea gc`.") from error
-        raise MeaError(f"{error.strerror or error}" + (f": {error.filename}" if error.filename else "")) from error
+        raise MeaError(plainly(error)) from error
 
 
 class Session:

@@ -13,7 +13,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
 
 from ..errors import MeaError
-from ..plans.file import load_plan, parse_plan
+from ..plans.file import load_plan, parse_plan, without_repeats
 from ..plans.models import Plan
 from ..plans.values import shown
 
@@ -127,7 +127,7 @@ def _items(content: bytes) -> Iterator[tuple[str, Any]]:
 
 def _decoded(place: str, text: bytes) -> Any:
     try:
-        return json.loads(text.decode("utf-8-sig"), object_pairs_hook=_without_repeats)
+        return json.loads(text.decode("utf-8-sig"), object_pairs_hook=without_repeats)
     except UnicodeDecodeError:
         return BadJob(place, "it is not UTF-8 text; save the file as UTF-8")
     except json.JSONDecodeError as error:
@@ -159,15 +159,6 @@ def parse_job(place: str, value: Any) -> BatchJob | BadJob:
         return BadJob(place, _problem(error))
     except (ValueError, RecursionError) as error:
         return BadJob(place, f"it can't be read: {error}")
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    table: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in table:
-            raise ValueError(f"the key {shown(key)} is there twice")
-        table[key] = value
-    return table
 
 
 def _problem(error: ValidationError) -> str:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperArgument, TyperCommand
 
-from ..errors import MeaError
+from ..errors import MeaError, plainly
 from . import output
 from .flags import Project, Running
 
@@ -120,7 +120,7 @@ def invoke(arguments: list[str]) -> int:
     except MeaError as error:
         message = str(error)
     except OSError as error:
-        message = f"{error.strerror or error}" + (f": {error.filename}" if error.filename else "")
+        message = plainly(error)
     except typer.TyperException as error:
         command = f"mea {arguments[0]}" if arguments[0] in COMMANDS else "mea"
         message = f"{error.format_message()}\nSee `{command} --help`."

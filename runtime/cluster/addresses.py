@@ -4,7 +4,7 @@ import os
 import socket
 from urllib.parse import urlsplit
 
-from ..errors import MeaError
+from ..errors import MeaError, plainly
 
 REACH_SECONDS = 5
 _GRPC_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -39,7 +39,7 @@ def reach(address: str) -> str:
             f"{address!r} is not a Ray address that mea can use. Give `local`, `auto`, or the head's HOST:PORT."
         ) from None
     except OSError as error:
-        raise UnreachableError(address, error.strerror or str(error)) from error
+        raise UnreachableError(address, plainly(error)) from error
 
 
 def free_port(port: int) -> int:
@@ -48,7 +48,7 @@ def free_port(port: int) -> int:
         socket.create_server(("", port)).close()
     except OSError as error:
         raise MeaError(
-            f"The head can't use port {port}: {os.strerror(error.errno or 0)}. "
+            f"The head can't use port {port}: {plainly(error)}. "
             "If a head is running there, `--join` it. Otherwise choose another `--port`."
         ) from None
     return port
@@ -64,7 +64,7 @@ def own_address(given: str | None, head: str | None) -> str:
         with socket.create_server((given or socket.gethostname(), 0)) as here:
             found = here.getsockname()[0]
     except (OSError, UnicodeError) as error:
-        cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        cause = plainly(error)
         raise MeaError(f"Can't use {given or 'its name'} as this machine's address: {cause}. Give `--ip`.") from None
     if found == "0.0.0.0" or (not given and found.startswith("127.")):
         raise MeaError(f"Other nodes can't reach this machine as {found}. Give its address with `--ip`.")

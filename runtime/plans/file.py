@@ -79,7 +79,7 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     table: dict[str, Any] = {}
     for key, value in pairs:
         if key in table:
-            where = f" in contract {shown(table['id'])}" if "id" in table else ""
+            where = f" in the entry with id {shown(table['id'])}" if "id" in table else ""
             raise ValueError(f"duplicate key {shown(key)}{where}; keep one")
         table[key] = value
     return table

@@ -18,7 +18,7 @@ from urllib.parse import quote
 
 import uvicorn
 
-from ..errors import MeaError
+from ..errors import MeaError, plainly
 from ..home import home
 from .access import Access
 from .app import application
@@ -84,8 +84,7 @@ def _listener(host: str, port: int) -> socket.socket:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
-        # `create_server` adds the address to the system's words.
-        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        cause = plainly(error)
         raise MeaError(f"Can't listen on {host} port {port}: {cause}. Choose another `--host` or `--port`.") from None
     # Connections inherit it. Without it, a body waits for the acknowledgement of its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

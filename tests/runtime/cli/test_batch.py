@@ -115,7 +115,7 @@ def test_a_file_that_holds_no_results_is_never_overwritten(tmp_path):
         ('{"git": "ext::sh -c x", "plan": "p"}', "remote helper"),
         ('{"git": "u", "ref": "--orphan", "plan": "p"}', "'ref'"),
         ('{"project": "a", "git": "u", "plan": "p"}', "exactly one"),
-        ('{"project": "a", "plan": "p", "plan": "q"}', "twice"),
+        ('{"project": "a", "plan": "p", "plan": "q"}', "duplicate key 'plan'"),
         ('{"project": "a", "plna": "p"}', "unknown"),
         ('{"project": "a\\u0000", "plan": "p"}', "null character"),
         ('{"id": 7, "project": "b", "plan": "p"}', "line 1 is already"),

@@ -140,7 +140,11 @@ def test_a_write_set_may_hold_protected_paths():
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("p.json", b'{"contract": {"id": "a", "run": "x", "run": "y"}}', "duplicate key 'run' in contract 'a'"),
+        (
+            "p.json",
+            b'{"contract": {"id": "a", "run": "x", "run": "y"}}',
+            "key 'run' in the entry with id 'a'",
+        ),
         ("p.json", b"[" * 200_000, "nested too deeply"),
         ("p.json", b'{\n"a": }', "not valid JSON: .* line 2"),
         ("p.toml", b'protect = "src\\lib"', "single quotes"),
