@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,10 +18,17 @@ if TYPE_CHECKING:
     from pydantic_core import ErrorDetails
 
 MAX_FILE_BYTES = 64 * 2**20
+MAX_TOML_TABLES = 2_000_000
+"""Lists count too. tomllib takes up to a kilobyte for each."""
 
 _PROBLEMS_SHOWN = 10
 # tomllib takes time and memory by the square of the number of dots in a key.
 _DEEP_KEY = re.compile(rb"""\.(?:[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.){63}""")
+_TEXT_OR_TABLE = re.compile(
+    rb'"""(?:[^"\\]++|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]++|\\.)*+"?'
+    rb"|'''(?:[^']++|'(?!''))*+'{0,5}|'[^'\n]*+'?|#[^\n]*+|(\[\[?|[{.])",
+    re.DOTALL,
+)
 _ENTRIES = {"contract": "contract", "contracts": "contract", "guards": "guard", "checks": "check"}
 _EXPECTED = {"model_type": "a table", "dict_type": "a table", "tuple_type": "a list", "bool_type": "true or false"}
 _EXPECTED["bool_parsing"] = _EXPECTED["bool_type"]
@@ -36,6 +44,8 @@ def read_tables(path: str | os.PathLike[str]) -> Any:
     if suffix in (".yaml", ".yml"):
         raise MeaError(f"{source}: a plan is TOML or JSON, not YAML; write it as a .toml or .json file")
     content = _read(source)
+    if suffix != ".json" and _has_too_many_tables(content):
+        raise MeaError(f"{source}: over the limit of {MAX_TOML_TABLES:,} tables and lists; use 'each', or write JSON")
     try:
         if suffix == ".json":
             return json.loads(content, object_pairs_hook=without_repeats)
@@ -52,6 +62,13 @@ def read_tables(path: str | os.PathLike[str]) -> Any:
         form = "JSON" if suffix == ".json" else "TOML"
         raise MeaError(f"{source}: not valid {form}: {error}{_syntax_hint(str(error), content)}") from None
     raise MeaError(f"{source}: its lists or tables are nested too deeply to be a plan")
+
+
+def _has_too_many_tables(content: bytes) -> bool:
+    if sum(map(content.count, b"[{.")) <= MAX_TOML_TABLES:
+        return False
+    tables = (found for found in _TEXT_OR_TABLE.finditer(content) if found.lastindex)
+    return any(islice(tables, MAX_TOML_TABLES, None))
 
 
 def _syntax_hint(message: str, content: bytes) -> str:

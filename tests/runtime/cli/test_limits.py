@@ -81,6 +81,7 @@ REFUSED = {
     "nested TOML tables": (lambda: "setup = " + "{a = " * 1_000_000, "nested too deeply"),
     "dotted TOML key": (lambda: "a" + ".a" * 1_000_000 + " = 1", "nested too deeply"),
     "dotted TOML header": (lambda: "[a" + ' . "a"' * 1_000_000 + "]", "nested too deeply"),
+    "tiny TOML tables": (lambda: "".join(numbered(500_000, "[a{}" + ".a" * 30 + "]\n")), "limit of 2,000,000 tables"),
     "long number": (lambda: b'{"contract": {"id": %s}}' % (b"1" * 1_000_000), "not valid JSON"),
     "long cycle": (lambda: chain(20_000, "c0"), "a cycle"),
     "many typos": (lambda: many([{"id": n, f"write{n}": "a"} for n in range(10_000)]), "did you mean 'writes'"),
@@ -105,6 +106,13 @@ ACCEPTED = {
     "many patterns": (lambda: one(writes=numbered(5_000, "*{}*")) | {"protect": numbered(5_000, "*x{}*")}, 1),
     "many outputs": (lambda: one() | {"setup": {"run": "true", "outputs": numbered(50_000)}}, 1),
     "quotes": (lambda: one("'" * 50_000 + "{item}" * 1000, each=["a"]), 1),
+    "brackets in TOML text": (
+        lambda: "".join(
+            f"[[contract]] # {'[' * 90_000}\nid = {n}\nchecks = 'true'\nrun = {quote}: {'.' * 90_000}{quote}\n"
+            for n, quote in enumerate(["'", '"', "'" * 3, '"' * 3] * 25)
+        ),
+        100,
+    ),
     "here-documents": (lambda: one("cat <<a " * 12_000 + "\n{item}", each=["a"]), 1),
 }
 
