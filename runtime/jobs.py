@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from ..adapters import shell
+from ..sandbox.outer import outer_settings
 from ..sandbox.snapshots import View
 from ..scheduler.paths import PathSet
 from ..scheduler.placement import Placement, WorkerLostError
@@ -30,7 +32,17 @@ class Jobs:
         rules, outputs, built = IgnoreRules.from_json(survey.rules), PathSet(survey.outputs), frozenset(survey.built)
         needs, recipe = features(plan, options), plan.setup and _recipe(plan.setup)
         self.site = Site(
-            project, base, rules, outputs, options.sandbox, options.snapshots, options.image, needs, recipe, built
+            project,
+            base,
+            rules,
+            outputs,
+            options.sandbox,
+            options.snapshots,
+            options.image,
+            needs,
+            recipe,
+            built,
+            outer_settings(Path(project)),
         )
         self._plan, self._hidden = plan, survey.hidden
 

@@ -46,6 +46,8 @@ class Site:
     setup: Recipe | None = None
     built: frozenset[str] = frozenset()
     """The ignored files of the base that the plan does not name."""
+    settings: Mapping[str, bytes] = field(default_factory=dict)
+    """The driver's `outer_settings`, for nodes."""
 
 
 @dataclass(frozen=True, slots=True)

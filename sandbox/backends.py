@@ -5,12 +5,13 @@ import shutil
 import stat
 import sys
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .files import remove
-from .protocol import Launch, Overlay, Sandbox, SandboxError
+from .outer import outer_settings
+from .protocol import Launch, Overlay, Place, Sandbox, SandboxError
 from .toolchain import inside
 
 if TYPE_CHECKING:
@@ -22,29 +23,37 @@ _PROBE_TIMEOUT = 60
 
 
 def open_sandbox(
-    choice: str, state: Path, project: str, *, image: str | None = None, needs: Collection[str] = ()
+    choice: str,
+    state: Path,
+    project: str,
+    *,
+    image: str | None = None,
+    needs: Collection[str] = (),
+    settings: Mapping[str, bytes] | None = None,
 ) -> Sandbox:
     """A back end that has just run a command. It may be opened in one thread, and used and closed in others.
 
     `image` is for every launch that names none, and `needs` holds the features that launches will use.
+    `settings` stands in for the `outer_settings` of a project that is on another machine.
     """
     kind, runtime = check_choice(choice)
     state.mkdir(mode=0o700, parents=True, exist_ok=True)
+    place = Place(state, project, outer_settings(Path(project)) if settings is None else settings)
     some_images = "image" in needs
     if kind == "docker":
-        docker = _open_docker(state, project, image, runtime or None)
+        docker = _open_docker(place, image, runtime or None)
         return _proven(docker) if image or not some_images else docker
     if kind == "bwrap":
         if image or some_images:
             raise SandboxError("An `image` needs Docker, and bubblewrap was chosen. Use `--sandbox auto` or `docker`.")
-        return _open_bwrap(state, project)
+        return _open_bwrap(place)
     if image or some_images:
-        return _open_for_images(state, project, image)
+        return _open_for_images(place, image)
     try:
-        return _open_bwrap(state, project)
+        return _open_bwrap(place)
     except SandboxError as first:
         try:
-            sandbox = _proven(_open_docker(state, project, None, None))
+            sandbox = _proven(_open_docker(place, None, None))
         except SandboxError as second:
             raise SandboxError(
                 f"{first}\n\nDocker would serve instead, but it does not work either.\n{second}"
@@ -71,9 +80,9 @@ def reclaim(state: Path) -> int:
     return owner.reclaim(state)
 
 
-def _open_for_images(state: Path, project: str, image: str | None) -> Sandbox:
+def _open_for_images(place: Place, image: str | None) -> Sandbox:
     try:
-        docker = _open_docker(state, project, image, None)
+        docker = _open_docker(place, image, None)
     except SandboxError as error:
         raise SandboxError(f"An `image` needs Docker.\n{error}") from error
     if image:
@@ -81,15 +90,15 @@ def _open_for_images(state: Path, project: str, image: str | None) -> Sandbox:
     from .mixed import Mixed
 
     try:
-        return Mixed(_open_bwrap(state, project), docker)
+        return Mixed(_open_bwrap(place), docker)
     except SandboxError:
         return docker  # It can show the host's toolchain too.
 
 
-def _open_docker(state: Path, project: str, image: str | None, runtime: str | None) -> "Docker":
+def _open_docker(place: Place, image: str | None, runtime: str | None) -> "Docker":
     from .docker.backend import Docker
 
-    return Docker(state, project, image=image, runtime=runtime)
+    return Docker(place, image=image, runtime=runtime)
 
 
 def _proven(sandbox: "Docker") -> Sandbox:
@@ -101,39 +110,39 @@ def _proven(sandbox: "Docker") -> Sandbox:
     return sandbox
 
 
-def _open_bwrap(state: Path, project: str) -> Sandbox:
+def _open_bwrap(place: Place) -> Sandbox:
     if sys.platform != "linux":
         raise SandboxError("mea runs every command in a sandbox, and bubblewrap works only on Linux.")
-    program = _find_bwrap(state, project)
+    program = _find_bwrap(place)
     try:
-        return open_bubblewrap(program, state, project, staged=True)
+        return open_bubblewrap(program, place, staged=True)
     except SandboxError:
         pass  # A security policy may grant namespaces to bubblewrap alone.
     try:
-        return open_bubblewrap(program, state, project, staged=False)
+        return open_bubblewrap(program, place, staged=False)
     except SandboxError as error:
         from .remedies import refused
 
         raise SandboxError(refused(program, str(error))) from error
 
 
-def _find_bwrap(state: Path, project: str) -> str:
+def _find_bwrap(place: Place) -> str:
     # It runs on the host, so it must not come from a folder that a contract can write.
     folders = [path for path in (*os.get_exec_path(), "/usr/bin") if path.startswith("/")]
-    trusted = [path for path in folders if not inside(os.path.realpath(path), os.path.realpath(project))]
+    trusted = [path for path in folders if not inside(os.path.realpath(path), os.path.realpath(place.project))]
     if program := shutil.which("bwrap", path=os.pathsep.join(trusted)):
         return program
     from .remedies import provide
 
-    return provide(state)
+    return provide(place.state)
 
 
-def open_bubblewrap(program: str, state: Path, project: str, *, staged: bool) -> "Bubblewrap":
+def open_bubblewrap(program: str, place: Place, *, staged: bool) -> "Bubblewrap":
     from .bwrap import Bubblewrap
 
-    sandbox = Bubblewrap(program, state, project, staged=staged)
+    sandbox = Bubblewrap(program, place, staged=staged)
     try:
-        if staged and _overlay_works(sandbox, state):
+        if staged and _overlay_works(sandbox, place.state):
             sandbox.features |= {"overlay"}
         elif (outcome := sandbox.run(Launch(("/bin/sh", "-c", ":"), "/", (), _PROBE_TIMEOUT))).exit_code != 0:
             raise SandboxError(f"A trial command failed: {outcome.output.decode(errors='replace') or outcome.ending}")

@@ -8,13 +8,12 @@ import socket
 import subprocess
 import threading
 from dataclasses import replace
-from pathlib import Path
 
 from . import python, seccomp
 from .conversation import Conversation, receive, send
 from .layout import HOSTNAME, Layout, private_folders, refuse_links
 from .limits import machine, resolve
-from .protocol import Launch, Limits, Outcome, SandboxError, Stop
+from .protocol import Launch, Limits, Outcome, Place, SandboxError, Stop
 
 _OPEN_FILES = 16384
 _CANCELLED = Outcome("cancelled", None, b"")
@@ -86,15 +85,15 @@ class Bubblewrap:
 
     name = "bwrap"
 
-    def __init__(self, program: str, state: Path, project: str, *, staged: bool = True) -> None:
+    def __init__(self, program: str, place: Place, *, staged: bool = True) -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
-        self._state, self._machine = os.path.abspath(state), os.uname().machine
+        self._state, self._machine = os.path.abspath(place.state), os.uname().machine
         self.program, self.staged = program, staged
         self._lock = threading.Lock()
         self._closed = False
         self._launcher = _Launcher(program, staged)  # It loads while the toolchain is searched.
-        self._layout = Layout(os.path.abspath(state), os.path.abspath(project), dict(os.environ))
+        self._layout = Layout(self._state, os.path.abspath(place.project), dict(os.environ), place.settings)
         self.fingerprint = self._layout.fingerprint
         self._launcher.prepare(self._layout)
         offered = {"cgroups": self._launcher.in_cgroup, "seccomp": self._machine in seccomp.ARCHITECTURES}

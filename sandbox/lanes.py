@@ -2,6 +2,7 @@
 
 import _signal  # pyright: ignore[reportMissingImports]
 import _socket
+import fcntl
 import marshal
 import os
 import resource
@@ -198,12 +199,18 @@ class Lane:
         if cpus:
             os.sched_setaffinity(0, self.launcher.next_cpus(cpus))
         try:
-            return os.posix_spawn(
-                self.launcher.program,
-                ["bwrap", "--args", str(len(passed) - 1), "--", *argv],
-                {},
-                file_actions=[(os.POSIX_SPAWN_DUP2, handle, number) for number, handle in enumerate(passed)],
-            )
+            with Handles() as copies:
+                # Moving one into place must not overwrite another.
+                high = [
+                    copies.keep(fcntl.fcntl(handle, fcntl.F_DUPFD_CLOEXEC, len(passed))) if handle <= number else handle
+                    for number, handle in enumerate(passed)
+                ]
+                return os.posix_spawn(
+                    self.launcher.program,
+                    ["bwrap", "--args", str(len(passed) - 1), "--", *argv],
+                    {},
+                    file_actions=[(os.POSIX_SPAWN_DUP2, handle, number) for number, handle in enumerate(high)],
+                )
         finally:
             if cpus:
                 os.sched_setaffinity(0, self.launcher.cpus)

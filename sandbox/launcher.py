@@ -26,8 +26,6 @@ from .lanes import Lane, Shared, answer, receive
 from .stage import STAGE
 
 _CONTROL = 0
-_RESERVED = 16
-"""Descriptors below this are kept busy, so that moving one into place for bubblewrap never overwrites another."""
 _SIGNALS = _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP}
 
 
@@ -56,8 +54,6 @@ def _enter_namespaces(groups: Groups) -> None:
 
 def main() -> None:
     program, staged = sys.argv[1], sys.argv[2] == "staged"
-    while os.open("/dev/null", os.O_RDONLY) < _RESERVED:
-        pass
     # An ignored or blocked signal would be inherited by every command. A handled one is not.
     _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
     for number in _SIGNALS:

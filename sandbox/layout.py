@@ -81,21 +81,23 @@ def private_folders(mounts: tuple[Mount, ...]) -> list[str]:
 
 
 class Layout:
-    def __init__(self, state: str, project: str, environ: Mapping[str, str]) -> None:
+    def __init__(self, state: str, project: str, environ: Mapping[str, str], settings: Mapping[str, bytes]) -> None:
         self._project = project
         self._closed = (realpath(project), realpath(state))
         self._spellings = sorted({project, state, *self._closed}, key=len, reverse=True)
         tools = Toolchain(environ, self._closed)
         tools.discover()
-        tools.add_settings_above(project)
         for name in (".venv", "venv", "env"):
             tools.add_venv_base(join(project, name))
         user, group = _names()
-        self.fingerprint = tools.digest()
+        self.fingerprint = tools.digest(settings)
         self._env = {"LANG": "C.UTF-8", **tools.env, "HOME": HOME, "USER": user, "LOGNAME": user}
         programs = [join(project, name) for name in _PROJECT_PROGRAMS if ":" not in project]
         self._programs = {folder: isdir(folder) for folder in programs}
         self._tools = self._steps_of(tools)
+        self._tools += [
+            ("data", path, os.fsdecode(data)) for path, data in settings.items() if not _under(path, tools.shown)
+        ]
         self._venvs: dict[str, list[Step]] = {}
         self._environ = environ
         # A worker's few slots serve all its launches.

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, Protocol
 
 OUTPUT_LIMIT = 256 * 1024
@@ -103,6 +104,16 @@ class Outcome:
     peak_memory: int | None = field(default=None, compare=False)
     limit: int | None = field(default=None, compare=False)
     """The value of the limit that `ending` names."""
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """What a back end is opened for."""
+
+    state: Path
+    project: str
+    settings: Mapping[str, bytes] = field(default_factory=dict)
+    """Small files that every launch sees, by path."""
 
 
 class Stop:

@@ -4,10 +4,8 @@ import contextlib
 import glob
 import hashlib
 import os
-import re
 from collections.abc import Iterator, Mapping
 from os.path import basename, dirname, exists, isdir, join, realpath
-from pathlib import Path
 
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store", "/gnu/store")
 
@@ -24,13 +22,6 @@ _PARTS = ("bin", "lib", "lib64", "libexec", "include", "share", "pyvenv.cfg")
 _SELF_CONTAINED = ("conda-meta", "lib/modules", "pkg/tool", "Cellar")
 """Marks of conda, a JDK, Go and Homebrew, which use all of their folder."""
 _CREDENTIALS = ("pip.conf", ".condarc", "condarc", "condarc.d", ".mambarc", ".npmrc", "etc/npmrc", "pkgs", ".git")
-_SETTINGS = (
-    r"\.?(ruff|rustfmt|clippy|isort|mypy|pytest|tox|golangci|swiftlint|rubocop)\.(toml|ini|cfg|ya?ml)"
-    r"|\.(editorconfig|flake8|pylintrc|clang-format|clang-tidy|shellcheckrc|prettierignore|eslintignore)"
-    r"|\.(prettierrc|eslintrc|stylelintrc|markdownlint)(\.\w+)?|(prettier|eslint)\.config\.\w+"
-    r"|pyproject\.toml|setup\.cfg|biome\.jsonc?|tsconfig[\w.]*\.json|rust-toolchain(\.toml)?"
-)
-"""The files of formatters, linters and compilers."""
 _SHARED_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm", "/run", "/etc", "/opt", "/home", "/mnt", "/proc", "/sys")
 
 
@@ -143,18 +134,6 @@ class Toolchain:
             if exists(clones := join(modules, "cache/vcs")):
                 self.hidden.add(realpath(clones))
 
-    def add_settings_above(self, project: str) -> None:
-        """Tools look upwards for their settings. In a monorepo they would quietly use their defaults instead."""
-        folders = [Path(project), *Path(project).parents]
-        top = next((n for n, folder in enumerate(folders) if exists(folder / ".git")), 0)
-        if inside(self._home, realpath(folders[top])):
-            return  # A repository of dot files is no monorepo.
-        for folder in folders[1 : top + 1]:
-            for name in glob.glob("*", root_dir=folder, include_hidden=True):
-                path = folder / name
-                if re.fullmatch(_SETTINGS, name) and path.is_file() and not path.is_symlink():
-                    self.show(str(path))
-
     def _add_folder(self, folder: str) -> None:
         real = realpath(folder)
         if any(inside(real, closed) for closed in self._closed):
@@ -197,9 +176,9 @@ class Toolchain:
     def _hide_credentials(self, prefix: str) -> None:
         self.hidden.update(realpath(path) for name in _CREDENTIALS if exists(path := join(prefix, name)))
 
-    def digest(self) -> str:
-        """Changes when a program or a Python package is installed or removed, or the variables change."""
+    def digest(self, settings: Mapping[str, bytes]) -> str:
+        """Changes when a program or a Python package is installed or removed, or the variables or settings change."""
         packages = [glob.glob(glob.escape(prefix) + "/lib/python*/*-packages") for prefix in self._prefixes]
         paths = sorted(self.shown.union(*packages))
         facts = [os.uname().release, sorted(self.env.items()), [(path, os.stat(path).st_mtime_ns) for path in paths]]
-        return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
+        return hashlib.sha256(ascii([*facts, *settings.items()]).encode()).hexdigest()[:16]

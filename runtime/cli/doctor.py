@@ -11,7 +11,7 @@ from pathlib import Path
 from ...sandbox import conformance
 from ...sandbox.backends import open_bubblewrap, open_sandbox
 from ...sandbox.bwrap import Bubblewrap
-from ...sandbox.protocol import SandboxError
+from ...sandbox.protocol import Place, Sandbox, SandboxError
 from ..home import home
 from . import output
 
@@ -65,15 +65,18 @@ def _auto(image: str | None) -> str | None:
 
 
 def examine(choice: str, image: str | None, state: Path) -> Examination:
-    opener = functools.partial(open_sandbox, choice, image=image)
     try:
         with _no_project() as project:
-            (sandbox := opener(state, project)).close()
+            (sandbox := open_sandbox(choice, state, project, image=image)).close()
     except SandboxError as error:
         return Examination(choice, str(error))
-    if isinstance(sandbox, Bubblewrap):
-        # Each probe has a state folder of its own, for which a missing bubblewrap would be fetched anew.
-        opener = functools.partial(open_bubblewrap, sandbox.program, staged=sandbox.staged)
+
+    def opener(state: Path, project: str) -> Sandbox:
+        if isinstance(sandbox, Bubblewrap):
+            # Each probe has a state folder of its own, for which a missing bubblewrap would be fetched anew.
+            return open_bubblewrap(sandbox.program, Place(state, project), staged=sandbox.staged)
+        return open_sandbox(choice, state, project, image=image)
+
     # In the state folder, since its file system decides what works.
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         findings = list(pool.map(lambda probe: conformance.examine(probe, opener, state), conformance.PROBES))

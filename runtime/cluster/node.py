@@ -60,7 +60,9 @@ class NodeService:
     def open(self, site: Site, node: str, mark: str) -> bool:
         """Returns whether this node's store holds `mark`, and so is the driver's own."""
         self._site, self._node = site, node
-        self._sandbox = open_sandbox(site.sandbox, home(), site.project, image=site.image, needs=site.needs)
+        self._sandbox = open_sandbox(
+            site.sandbox, home(), site.project, image=site.image, needs=site.needs, settings=site.settings
+        )
         self._lasting.callback(self._sandbox.close)
         if ((state := project_state(site.project)) / "objects.db").exists():
             if mark in (store := Store(state)):

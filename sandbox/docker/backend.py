@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from docker.errors import APIError, NotFound
 
 from ..limits import DiskWatch, resolve
-from ..protocol import Bind, Launch, Outcome, SandboxError, Stop
+from ..protocol import Bind, Launch, Outcome, Place, SandboxError, Stop
 from . import engine, pull
 from .config import Daemon
 from .mounts import Shown, checked, for_docker, over
@@ -43,7 +43,8 @@ Image = dict[str, Any]
 
 
 class Docker:
-    def __init__(self, state: Path, project: str, *, image: str | None = None, runtime: str | None = None) -> None:
+    def __init__(self, place: Place, *, image: str | None = None, runtime: str | None = None) -> None:
+        state, project, self._settings = place.state, place.project, place.settings
         where = engine.address()
         self._api = engine.connect(where)
         with engine.translated("describe itself"):
@@ -78,7 +79,8 @@ class Docker:
         self._owner = Owner(Path(os.path.realpath(state)), where)
 
     def _digest(self, *parts: object) -> str:
-        return hashlib.sha256(repr((self.name, self.daemon.info["Architecture"], parts)).encode()).hexdigest()[:16]
+        facts = self.name, self.daemon.info["Architecture"], parts, *self._settings.items()
+        return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
     def prove(self) -> None:
         """Run a command in the default environment."""
@@ -130,7 +132,8 @@ class Docker:
         """The files that every container gets, by target."""
         files = {f"/etc/{name}": text.encode() for name, text in self.daemon.etc().items()}
         files |= {PROGRAM_PATH: self._program.elf()} if self._program else {}
-        paths = {target: self._owner.folder / os.path.basename(target) for target in files}
+        files |= self._settings
+        paths = {target: self._owner.folder / f"kit-{number}" for number, target in enumerate(files)}
         for target, path in paths.items():
             path.write_bytes(files[target])
             path.chmod(0o555 if target == PROGRAM_PATH else 0o444)

@@ -24,7 +24,7 @@ _SBIN = "/.sbin"
 
 class HostTools:
     def __init__(self, state: str, project: str) -> None:
-        self._layout = Layout(state, project, dict(os.environ))
+        self._layout = Layout(state, project, dict(os.environ), {})
         self.fingerprint = self._layout.fingerprint
 
     def image(self, api: APIClient) -> dict[str, Any] | None:

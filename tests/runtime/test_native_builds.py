@@ -6,6 +6,7 @@ import zipfile
 
 import pytest
 
+from engine import IMAGE
 from mea.runtime import MeaError, Plan
 from mea.runtime.cli.driving import start
 from mea.runtime.cli.flags import Running
@@ -127,6 +128,17 @@ def test_a_subfolder_is_formatted_by_its_repositorys_settings(tmp_path, snapshot
     checks = ["ruff format --check a.py", 'test "$(ls -A ../.. | xargs)" = "packages ruff.toml"']
     report = project.run(contract("c", "ruff format a.py", "a.py", checks), snapshots=snapshots)
     assert report.status == "completed" and project.read("a.py") == "a = 'b'\n"
+
+
+def test_an_image_and_the_setup_see_those_settings_too_and_no_result_outlasts_them(tmp_path, engine):
+    repository = Folder(tmp_path / "repo").commit({"notes": ""})
+    project = Folder(repository / "lib").write({"keep": ""})
+    setup = {"run": "mkdir built; cp ../ruff.toml built", "outputs": "built"}
+    copy = contract("c", "cat ../ruff.toml built/ruff.toml > out; ! [ -e ../notes ]", "out", hermetic=True)
+    for text in "first\n", "second\n":
+        repository.write({"ruff.toml": text})
+        project.run(copy, plan={"setup": setup}, image=IMAGE)
+        assert project.read("out") == 2 * text
 
 
 @pytest.mark.parametrize(

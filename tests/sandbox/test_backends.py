@@ -8,7 +8,7 @@ import pytest
 
 from mea.sandbox import remedies
 from mea.sandbox.backends import open_bubblewrap, open_sandbox
-from mea.sandbox.protocol import Launch, SandboxError
+from mea.sandbox.protocol import Launch, Place, SandboxError
 
 
 def fake_bwrap(folder):
@@ -80,7 +80,7 @@ def test_the_package_is_unpacked_only_from_a_source_that_apt_trusts(tmp_path, mo
     if trusted:
         program = remedies.provide(tmp_path / "state")
         assert program in capsys.readouterr().err
-        open_bubblewrap(program, tmp_path / "state", str(tmp_path / "project"), staged=False).close()
+        open_bubblewrap(program, Place(tmp_path / "state", str(tmp_path / "project")), staged=False).close()
     else:
         with pytest.raises(SandboxError, match="Install it"):
             remedies.provide(tmp_path / "state")

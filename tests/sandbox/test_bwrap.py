@@ -16,7 +16,7 @@ import pytest
 import users
 from mea.sandbox.backends import open_bubblewrap, open_sandbox
 from mea.sandbox.conformance import processes_with
-from mea.sandbox.protocol import Bind, Launch, Overlay, SandboxError
+from mea.sandbox.protocol import Bind, Launch, Overlay, Place, SandboxError
 from waiting import until
 
 OPEN = """
@@ -142,7 +142,9 @@ def test_closing_cancels_and_variables_stay_off_the_host(sandbox):
 def test_closing_at_any_point_of_a_launch_cancels_it_and_leaves_no_process(sandbox, tmp_path, plain):
     mark, endings = uuid.uuid4().hex, set()
     for step in range(30):
-        closed = open_bubblewrap(sandbox.program, tmp_path, str(tmp_path / "p"), staged=sandbox.staged and not plain)
+        closed = open_bubblewrap(
+            sandbox.program, Place(tmp_path, str(tmp_path / "p")), staged=sandbox.staged and not plain
+        )
         with ThreadPoolExecutor(4) as pool:
             launches = [pool.submit(closed.run, shell(f"sleep 999; : {mark}")) for _ in range(4)]
             time.sleep(step**2 / 20000)
@@ -150,6 +152,15 @@ def test_closing_at_any_point_of_a_launch_cancels_it_and_leaves_no_process(sandb
             assert not processes_with(mark)
         endings |= {str(launch.exception() or launch.result().ending) for launch in launches}
     assert endings - {"The sandbox is closed."} == {"cancelled"}
+
+
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("folder", ["/tmp/repository", "/repository"])
+def test_many_settings_files_all_show(sandbox, tmp_path, plain, folder):
+    settings = {f"{folder}/{n}": b"\xff\0%d\n" % n for n in range(60)}
+    place = Place(tmp_path, f"{folder}/project", settings)
+    with contextlib.closing(open_bubblewrap(sandbox.program, place, staged=sandbox.staged and not plain)) as opened:
+        assert opened.run(Launch(("cat", *settings), "/", (), 60)).output == b"".join(settings.values())
 
 
 def test_ld_preload_reaches_only_the_command(sandbox):

@@ -1,4 +1,3 @@
-import functools
 import json
 import os
 import shutil
@@ -8,16 +7,17 @@ import pytest
 import users
 from mea.sandbox.backends import open_bubblewrap
 from mea.sandbox.conformance import PROBES, examine
-from mea.sandbox.protocol import Outcome
+from mea.sandbox.protocol import Outcome, Place
 
 # Set MEA_TEST_BWRAP to try another version of bubblewrap.
 PROGRAM = os.environ.get("MEA_TEST_BWRAP") or shutil.which("bwrap")
 AS_USER = """
-import functools, json, os, pathlib, sys
+import json, os, pathlib, sys
 from mea.sandbox.backends import open_bubblewrap
 from mea.sandbox.conformance import PROBES, examine
+from mea.sandbox.protocol import Place
 assert os.getuid() != 0
-opener = functools.partial(open_bubblewrap, sys.argv[1], staged=sys.argv[2] == "True")
+opener = lambda *place: open_bubblewrap(sys.argv[1], Place(*place), staged=sys.argv[2] == "True")
 findings = [examine(probe, opener, pathlib.Path.cwd()) for probe in PROBES]
 print(json.dumps({found.probe.name: [found.verdict, found.detail] for found in findings}))
 """
@@ -48,7 +48,7 @@ def judge(verdict, detail, staged):
 
 @each_probe
 def test_as_this_user(probe, staged, tmp_path):
-    found = examine(probe, functools.partial(open_bubblewrap, PROGRAM, staged=staged), tmp_path)
+    found = examine(probe, lambda *place: open_bubblewrap(PROGRAM, Place(*place), staged=staged), tmp_path)
     judge(found.verdict, found.detail, staged)
 
 

@@ -40,9 +40,11 @@ def nodes_of(*contracts):
 
 
 def same_as_embedded(cluster):
-    plan, outcomes = cluster.plan(BUILT, *CONTRACTS, guards=["test -f notes"], setup=SETUP), []
+    cluster.project("repository").commit({"ruff.toml": "outer"})
+    guards = ["test -f notes", "grep outer ../ruff.toml"]
+    plan, outcomes = cluster.plan(BUILT, *CONTRACTS, guards=guards, setup=SETUP), []
     for place in ([], ["--ray", ADDRESS]):
-        project = cluster.project(f"same{len(place)}", FILES | {"old.in": "tool"})
+        project = cluster.project(f"repository/same{len(place)}", FILES | {"old.in": "tool"})
         report = cluster.finish(cluster.start(project, "run", plan, "-j", "4", *place), status=1)
         statuses = {name: found["status"] for name, found in by_id(report).items()}
         outcomes.append((statuses, report["tree"], on_disk(project)))
