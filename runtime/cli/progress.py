@@ -119,7 +119,8 @@ class PlainProgress:
         if isinstance(line.event, events.Planned) and line.event.contracts:
             contracts = count(len(line.event.contracts), "contract")
             width = f"up to {state.options.jobs} at once" if state.options.jobs else "on a cluster"
-            yield [f"Run {opened.run_id}: {contracts}, {width}, in {opened.sandbox}"]
+            first = len(line.event.contracts) == total
+            yield [f"Run {opened.run_id}: {contracts}, {width}, in {opened.sandbox}" if first else f"{contracts} added"]
         if isinstance(line.event, events.Decided):
             note = f": {line.event.note}" if line.event.action in ("rejected", "blocked") else ""
             yield [f"Round {line.event.round}: ", (line.event.action, "note"), note]
