@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from ..scheduler.order import stable_order
 from ..scheduler.queue import ReadyQueue
 from .attempt import attempt
 from .audit import Auditor
@@ -56,11 +57,13 @@ class Dispatcher:
             raise error
 
     def _enqueue(self) -> None:
-        new = [
-            record.terms.id for record in self._context.state.with_status(*OPEN) if record.terms.id not in self._queued
-        ]
+        state, rules = self._context.state, self._context.rules
+        names = list(state.contracts)
+        # The order is that of the whole plan. Among the rest alone, one whose needs have landed would move up.
+        order = stable_order(names, [rules.contracts[name].needs for name in names])
+        new = [names[at] for at in order if state.contracts[names[at]].status in OPEN and names[at] not in self._queued]
         self._queued.update(new)
-        self._block(self._queue.add([job_for(self._context.rules.contracts[name]) for name in new]))
+        self._block(self._queue.add([job_for(rules.contracts[name]) for name in new]))
         self._block_orphans()
 
     def _next(self) -> str | None:

@@ -277,6 +277,19 @@ def test_a_check_that_flakes_at_the_gate_is_reported_and_blames_no_one(project, 
     assert (report.status, report.flaky, report.reruns) == ("completed", [once], {})
 
 
+def test_a_resume_keeps_the_order_of_the_whole_plan(project, signal):
+    plan = plan_file(
+        project,
+        contract("last", "echo last >> log", "log", needs="need"),
+        contract("first", f"{signal.wait}; echo first >> log", "log", mounts=signal.mounts),
+        contract("need", "true"),
+    )
+    with driver(project, plan, reaches={"need": "verified", "first": "running"}):
+        pass
+    signal.give()
+    assert resume(project=project.path).applied and project.read("log") == "first\nlast\n"
+
+
 def test_nonsense_requests_are_refused(project):
     project.run(contract("bad", "false"))
     for action, message in ((undo, "nothing to undo"), (apply, "nothing to apply")):
