@@ -16,7 +16,7 @@ from .state import OPEN, Record
 from .tasks import task_group
 
 SAME_FAILURES = 5
-"""An `each` is stopped when this many of its contracts end first, all failing the same way."""
+"""An `each` is stopped when this many of its first contracts all fail the same way, and none has landed."""
 
 
 class Dispatcher:
@@ -32,11 +32,17 @@ class Dispatcher:
         self._out_of_rounds: OutOfBudgetError | None = None
         self._spent: OutOfBudgetError | None = None
         self._changed = context.changed
-        self._first_failures: defaultdict[str, list[str | None]] = defaultdict(list)
+        self._untried: defaultdict[str, list[Record]] = defaultdict(list)
+        """The contracts of each `each`, but for those that the user has given another turn."""
+        for record in context.state.contracts.values():
+            if record.terms.group and not record.turn:
+                self._untried[record.terms.group].append(record)
 
     async def run(self) -> None:
         """Returns early if the rest waits for a person. Raises `OutOfBudgetError` once nothing is under way."""
         self._enqueue()
+        for group in list(self._untried):
+            self._stop_if_hopeless(group)
         async with task_group() as tasks:
             merging = tasks.create_task(self._merges.serve())
             while True:
@@ -124,7 +130,7 @@ class Dispatcher:
             self._queue.retry(name, alone=lost)
         else:
             self._block(self._queue.finish(name, ok=record.status == "verified"))
-            self._stop_if_hopeless(record)
+            self._stop_if_hopeless(record.terms.group)
         free_place()
 
     def _unpark(self) -> None:
@@ -149,15 +155,18 @@ class Dispatcher:
             if record.status in OPEN and (need := next((need for need in needs if need in failed), None)):
                 self._block([(record.terms.id, need), *self._queue.drop(record.terms.id)])
 
-    def _stop_if_hopeless(self, record: Record) -> None:
-        group, state = record.terms.group, self._context.state
-        if not group or len(first := self._first_failures[group]) >= SAME_FAILURES:
+    def _stop_if_hopeless(self, group: str | None) -> None:
+        """The first in the plan decide, not the first to end: failures tend to be quicker than work."""
+        state, first = self._context.state, self._untried.get(group or "", [])[:SAME_FAILURES]
+        if sum(record.status in ("failed", "inconclusive") for record in first) < SAME_FAILURES:
             return
-        first.append(self._likeness(record) if record.status != "verified" else None)
-        if len(first) < SAME_FAILURES or None in first or len(set(first)) > 1:
+        members = self._untried.pop(group or "")
+        if len(set(map(self._likeness, first))) > 1 or any(
+            record.terms.group == group for record in state.with_status("verified")
+        ):
             return
         reason = f"not run: the first {SAME_FAILURES} contracts of {group} all failed the same way"
-        waiting = [r.terms.id for r in state.with_status("pending") if r.terms.group == group and not r.attempts]
+        waiting = [record.terms.id for record in members if record.status == "pending" and not record.attempts]
         if waiting := [name for name in waiting if name not in self._taken]:
             self._context.record(Skipped(tree=state.head, status="cancelled", reasons=dict.fromkeys(waiting, reason)))
         for name in waiting:

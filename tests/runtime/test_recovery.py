@@ -290,6 +290,12 @@ def test_a_resume_keeps_the_order_of_the_whole_plan(project, signal):
     assert resume(project=project.path).applied and project.read("log") == "first\nlast\n"
 
 
+def test_resume_failed_gets_past_the_items_that_stopped_an_each(project):
+    items = contract("e", "test {item} -gt 4", each=list("01234567"))
+    assert [c.status for c in project.run(items, jobs=1).contracts] == ["failed"] * 5 + ["cancelled"] * 3
+    assert [c.status for c in resume(project=project.path, failed=True).contracts] == ["failed"] * 5 + ["verified"] * 3
+
+
 def test_nonsense_requests_are_refused(project):
     project.run(contract("bad", "false"))
     for action, message in ((undo, "nothing to undo"), (apply, "nothing to apply")):

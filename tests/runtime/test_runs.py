@@ -125,6 +125,13 @@ def test_an_each_that_fails_the_same_way_is_stopped(project):
     assert report.contract("other").status == "verified"
 
 
+def test_quick_failures_do_not_stop_an_each_whose_first_item_is_slow(project, signal):
+    command = f"case {{item}} in 0) {signal.wait};; [1-6]) exit 1;; esac"
+    items = contract("e", command, each=list("0123456789"), mounts=signal.mounts, timeout=60)
+    report = project.run(items, observer=when("Failed", signal.give, "e:6"))
+    assert [c.status for c in report.contracts] == ["verified", *["failed"] * 6, *["verified"] * 3]
+
+
 def test_mounts_are_read_only_and_not_imported(project, tmp_path):
     project.commit({".gitignore": "big/\n"}).write({"big/in": "inner\n"})
     (tmp_path / "data").write_text("outer\n")
