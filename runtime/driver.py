@@ -73,7 +73,7 @@ async def _prepare(context: Context, auditor: Auditor, adopt: str | None) -> Non
     guards = context.rules.guards if adopt or not state.landings else []
     if guard := await _first_failing(context, auditor, guards, start, "start"):
         await _refuse(context, auditor, guard, start)
-    if adopt and (adopt != state.start or state.undone):
+    if adopt:
         event = relaid(context, {}, adopt)
         if event.evictions and state.purpose == "apply":
             raise NotAppliedError(f"{event.evictions[0].contract} {event.evictions[0].failure.reason}")

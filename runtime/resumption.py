@@ -63,7 +63,8 @@ class Resumption:
         at_rest = (
             bool(state.task) and self.purpose is None and (self.amended or state.status not in ("running", "cancelled"))
         )
-        return self.purpose_for(state) != "undo" and (self.retries or state.undone or at_rest)
+        purpose = self.purpose_for(state)
+        return purpose != "undo" and (self.retries or state.undone or at_rest or (state.adopting and purpose == "run"))
 
     def has_work(self, state: State) -> bool:
         """Raises `MeaError` if what is asked makes no sense for this run."""

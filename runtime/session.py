@@ -223,5 +223,6 @@ class Session:
             # Whatever ran is for a goal that is gone, or for a run that is ending.
             self._workers.close()
             if not any(isinstance(message, inbox.Cancel) for _, message in inbox.waiting(self.folder)):
-                context.placement, adopt = await to_completion(self._place), None
+                context.placement = await to_completion(self._place)
+                adopt = adopt if context.state.adopting else None
         return "cancelled", None

@@ -182,6 +182,8 @@ class State(Data, kw_only=True):
     """The transactions that stand in the user's folder."""
     delivered_landings: list[Landing] = []
     undone: bool = False
+    adopting: bool = False
+    """A session has read the user's folder to go on from it, and the landings are yet to be laid on it."""
     branched: Branched | None = None
     questions: dict[str, Question] = field(default_factory=dict)
     recoveries: list[Recovery] = []

@@ -61,7 +61,8 @@ def _resume(state: State, event: e.Resumed, at: float) -> None:
         event.branch,
         event.options,
     )
-    state.survey = event.survey or state.survey
+    if event.survey:
+        state.survey, state.adopting = event.survey, True
     state.environment, state.surroundings = event.environment, event.surroundings
     state.guards, state.end_guards = event.guards, event.end_guards
     state.status, state.reason, state.ended, state.gated = "running", None, None, None

@@ -104,8 +104,10 @@ def _evict(state: State, event: e.Evicted, at: float) -> None:
     state.landings, state.head, state.gated = list(event.kept), event.tree, None
     state.progress.append((at, len(state.landings)))
     if event.start:
+        if not event.start == state.start == state.delivered:
+            state.edited, state.edited_at = event.edited, at
         state.start = state.delivered = event.start
-        state.undone, state.edited, state.edited_at = False, event.edited, at
+        state.undone = state.adopting = False
     # The Manager's `done` was about work that is no longer all there.
     if records and state.task and state.task.verdict == "done":
         state.task.verdict = state.task.audit = None

@@ -296,6 +296,23 @@ def test_resume_failed_gets_past_the_items_that_stopped_an_each(project):
     assert [c.status for c in resume(project=project.path, failed=True).contracts] == ["failed"] * 5 + ["verified"] * 3
 
 
+def test_a_resume_failed_that_is_cut_short_still_goes_on_from_the_folder(project):
+    project.write({"script": "exit 1"}).run(contract("c", "sh script", "a"), guards=["test ! -e broken"])
+    project.write({"script": "touch a", "broken": ""})
+    with pytest.raises(MeaError, match="guard"):
+        resume(project=project.path, failed=True)
+    (project / "broken").unlink()
+    assert resume(project=project.path).status == "completed" and (project / "a").exists()
+
+
+def test_resume_failed_sees_that_the_user_took_applied_work_back(project, signal):
+    copy = contract("copy", f"cp a b; test -e {signal.folder}/go", "b", reads="a", mounts=signal.mounts)
+    project.write({"a": "old"}).run(contract("c", "echo new > a", "a"), copy)
+    project.write({"a": "old"})
+    signal.give()
+    assert resume(project=project.path, failed=True).applied and project.read("a") == project.read("b") == "old"
+
+
 def test_nonsense_requests_are_refused(project):
     project.run(contract("bad", "false"))
     for action, message in ((undo, "nothing to undo"), (apply, "nothing to apply")):
