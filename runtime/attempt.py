@@ -14,7 +14,7 @@ from .events import Executed, Execution, Failed, Failure, Observed, Skipped, Sta
 from .jobs import execution_of
 from .mergequeue import MergeQueue
 from .plans.models import Contract
-from .retry import is_unrepeatable, status_after
+from .retry import in_folder, is_unrepeatable, status_after
 from .state import Attempt
 from .views import WriteSetError
 from .worker import Result
@@ -35,7 +35,8 @@ async def attempt(
     current = record.attempts[-1]
     failure = None if current.branch else await _execute(context, auditor, contract, current)
     branch = current.branch or current.base
-    failure = failure or await (inquire if current.inquiry else _audit)(context, auditor, contract, branch)
+    judge = _audit_again if record.is_left_behind else inquire if current.inquiry else _audit
+    failure = failure or await judge(context, auditor, contract, branch)
     if not failure and contract.review == "person":
         if not (answer := review_of(context, contract, current).answer):
             return False
@@ -65,7 +66,7 @@ def _begin(context: Context, contract: Contract) -> bool:
     """Start an attempt on the head, unless it lacks an approval."""
     record, head = context.state.contracts[contract.id], context.state.head
     about = {"tree": head, "contract": contract.id, "attempt": len(record.attempts) + 1, "goal": context.state.goal}
-    if is_unrepeatable(contract) and record.standing_effect():
+    if record.is_left_behind or (is_unrepeatable(contract) and record.standing_effect()):
         with context.ledger.together():
             context.record(Started(inquiry=True, **about))
             context.record(Observed(diff="", **about))
@@ -152,3 +153,9 @@ async def _audit(context: Context, auditor: Auditor, contract: Contract, branch:
         if (await auditor.prove(check, branch, "audit")).verdict != "pass":
             return failure_of(context, check, branch, contract.id, alone=True)
     return None
+
+
+async def _audit_again(context: Context, auditor: Auditor, contract: Contract, branch: str) -> Failure | None:
+    """Work that is in the user's folder already counts again once its checks pass there."""
+    failure = await _audit(context, auditor, contract, branch)
+    return failure and in_folder(failure)

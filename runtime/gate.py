@@ -7,6 +7,7 @@ from .context import Context
 from .errors import MeaError
 from .events import Failure
 from .history import evict
+from .retry import in_folder
 from .tasks import gather
 
 
@@ -39,7 +40,8 @@ async def _culprits(context: Context, auditor: Auditor, checks: list[BoundCheck]
         if position == 0:
             raise MeaError(f"The {check} no longer passes even on the starting tree. Fix that, then `mea resume`.")
         if position:
-            name, tree = landed[position - 1], trees[position]
-            alone = tree == state.contracts[name].attempts[-1].branch
-            culprits.setdefault(name, failure_of(context, check, tree, name, alone=alone))
+            name, tree, settled = landed[position - 1], trees[position], state.landings[position - 1].settled
+            alone = settled or tree == state.contracts[name].attempts[-1].branch
+            failure = failure_of(context, check, tree, name, alone=alone)
+            culprits.setdefault(name, in_folder(failure) if settled else failure)
     return culprits

@@ -28,6 +28,9 @@ def relaid(context: Context, culprits: Mapping[str, Failure], folder: str | None
         attempt = record.attempts[-1]
         settled = (name, landing.attempt) in applied if folder else landing.settled
         failure = culprits.get(name) or _stood_on(context, name, gone, {} if settled else changed)
+        if folder and state.undone and attempt.inquiry and not context.rules.contracts[name].acts_outside:
+            # This landing holds no change: it only found the work of an earlier one in the folder.
+            failure = failure or Failure(cause="evicted", reason="was undone, and `mea resume --failed` runs it again")
         if not failure:
             try:
                 if not settled:

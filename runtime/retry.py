@@ -3,6 +3,8 @@
 import re
 from typing import TYPE_CHECKING, Literal
 
+from msgspec.structs import replace
+
 from .events import Cause, Failure
 from .state import Record
 
@@ -26,7 +28,7 @@ def status_after(
     *before, last = record.attempts[min(record.turn, len(record.attempts) - 1) :]
     if failure.cause == "inconclusive":
         return "inconclusive"
-    if failure.cause == "amended":
+    if failure.cause == "amended" or (record.is_left_behind and failure.cause in _OWN):
         return "failed"
     ended = "inconclusive" if failure.cause == "lost" else "failed"
     # After `lost` it is not executed again, but inquired into.
@@ -40,6 +42,12 @@ def status_after(
     if failure.cause == "conflict" and any(attempt.diff == last.diff for attempt in lost_before):
         return ended
     return "pending" if causes.count(failure.cause) < RERUNS else ended
+
+
+def in_folder(failure: Failure) -> Failure:
+    """The failure of a contract whose work has been applied."""
+    reason = f"its work was applied, but now {failure.reason}; `mea resume --repeat` with its id runs it again"
+    return replace(failure, reason=reason)
 
 
 def likeness(reason: str, output: bytes, item: str) -> str:

@@ -55,6 +55,8 @@ class Attempt(Data, kw_only=True):
     changed: list[str] = []
     dropped: list[str] = []
     landed: float | None = None
+    left_behind: bool = False
+    """It was taken out of the run, and what it wrote stays in the user's folder."""
     failure: Failure | None = None
     ended: float | None = None
     """When it failed."""
@@ -99,6 +101,11 @@ class Record(Data, kw_only=True):
             return None
         ran = executed.execution is not None and not (executed.failure and executed.failure.cause == "lost")
         return Effect(executed, ran or any(inquiry.landed for inquiry in inquiries))
+
+    @property
+    def is_left_behind(self) -> bool:
+        """Whether running it again would do its work twice, or write over what the user has made of it."""
+        return any(attempt.left_behind and not attempt.compensations for attempt in self.attempts[self.forgiven :])
 
     @property
     def lasting(self) -> list[str]:

@@ -24,6 +24,8 @@ def _end_transaction(state: State, event: e.Applied, _at: float) -> None:
     state.applying = None
     if event.made and transaction.undo:
         state.applies, state.delivered_landings, state.undone = [], [], True
+        for attempt in (attempt for record in state.contracts.values() for attempt in record.attempts):
+            attempt.left_behind = False
     elif event.made:
         state.applies.append(transaction)
         state.delivered, state.delivered_landings = state.head, list(state.landings)

@@ -99,7 +99,10 @@ def _evict(state: State, event: e.Evicted, at: float) -> None:
     unmet = gone | {record.terms.group for record in records}
     for contract, _ in staying:
         require(unmet.isdisjoint(state.contracts[contract].terms.needs), f"{contract!r} needs an evicted contract")
+    settled = {(one.contract, one.attempt) for one in state.landings if event.start or one.settled}
+    settled &= {(one.contract, one.attempt) for one in state.delivered_landings}
     for record, eviction in zip(records, event.evictions, strict=True):
+        record.attempts[-1].left_behind = (eviction.contract, eviction.attempt) in settled
         fail(state, record, eviction.failure, eviction.status, at)
     state.landings, state.head, state.gated = list(event.kept), event.tree, None
     state.progress.append((at, len(state.landings)))

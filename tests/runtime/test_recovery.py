@@ -145,8 +145,26 @@ def test_resume_failed_retries_only_what_did_not_land_on_the_folder_as_fixed(pro
 def test_resume_failed_never_writes_over_what_the_user_made_of_applied_work(project):
     project.run(contract("gen", "echo made > a", "a", "grep -q made a"), contract("bad", "false"))
     project.write({"a": "mine\n"})
-    assert statuses(resume(project=project.path, failed=True)) == {"gen": "failed", "bad": "failed"}
-    assert project.read("a") == "mine\n"
+    for _ in range(2):
+        report = resume(project=project.path, failed=True)
+        assert statuses(report) == {"gen": "failed", "bad": "failed"} and "--repeat" in report.contract("gen").reason
+        assert project.read("a") == "mine\n"
+    assert statuses(resume(project=project.path, repeat="gen"))["gen"] == "verified" and project.read("a") == "made\n"
+
+
+def test_applied_work_counts_again_once_it_passes_and_is_not_done_twice(project):
+    gen, after = contract("gen", "echo 1 >> a", "a", "test ! -e x"), contract("after", "echo 1 >> b", "b", needs="gen")
+    project.run(gen, after, contract("bad", "false"))
+    project.write({"x": ""})
+    assert set(statuses(resume(project=project.path, failed=True)).values()) == {"failed"}
+    (project / "x").unlink()
+    done = {"gen": "verified", "after": "verified", "bad": "failed"}
+    assert statuses(resume(project=project.path, failed=True)) == done
+    assert project.read("a") == project.read("b") == "1\n"
+    undo(project=project.path)
+    assert os.listdir(project) == [] and "--failed" in apply(project=project.path).reason
+    assert statuses(resume(project=project.path, failed=True)) == done
+    assert project.read("a") == project.read("b") == "1\n"
 
 
 def test_after_a_clash_resume_failed_redoes_the_work_on_the_users_version(project):
