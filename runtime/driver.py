@@ -13,7 +13,7 @@ from .events import Failure, Gated, RunStatus, Stage
 from .folder.delivery import NotAppliedError, apply, learn_outcome, undo
 from .folder.project import Project
 from .gate import gate
-from .history import evict, relaid
+from .history import evict, relaid, take_out
 from .roles.budget import OutOfBudgetError
 from .state import OPEN, State
 from .views import Scope
@@ -77,7 +77,7 @@ async def _prepare(context: Context, auditor: Auditor, adopt: str | None) -> Non
         event = relaid(context, {}, adopt)
         if event.evictions and state.purpose == "apply":
             raise NotAppliedError(f"{event.evictions[0].contract} {event.evictions[0].failure.reason}")
-        context.record(event)
+        take_out(context, event)
     if adopt or state.session > 1:
         await gate(context, auditor, guards_only=True)
 

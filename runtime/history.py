@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 
 from .context import Context
-from .events import Evicted, Eviction, Failure, Landing
+from .events import Evicted, Eviction, Failed, Failure, Landing
 from .merge import Conflict, merge
 from .retry import status_after
+from .state import Record
 from .wording import some
 
 _EDITS_LISTED = 2000
@@ -13,7 +14,24 @@ _EDITS_LISTED = 2000
 
 def evict(context: Context, culprits: Mapping[str, Failure]) -> None:
     """Take out the culprits, and whatever stood on their work."""
-    context.record(relaid(context, culprits, None))
+    take_out(context, relaid(context, culprits, None))
+
+
+def take_out(context: Context, event: Evicted) -> None:
+    """A branch that waits for its audit or its landing may have been built on what goes, and then goes too."""
+    state = context.state
+    gone: dict[str, str] = {}
+    changed: dict[str, str] = {}
+    with context.ledger.together():
+        context.record(event)
+        for record in (state.contracts[eviction.contract] for eviction in event.evictions):
+            _note_gone(record, gone, changed, settled=record.attempts[-1].left_behind)
+        for record in state.with_status("observed") if gone else ():
+            name, last = record.terms.id, record.attempts[-1]
+            if failure := _stood_on(context, name, gone, changed):
+                status = status_after(context.rules.contracts[name], record, failure)
+                about = {"contract": name, "attempt": last.number, "goal": last.goal}
+                context.record(Failed(tree=last.branch or last.base, failure=failure, status=status, **about))
 
 
 def relaid(context: Context, culprits: Mapping[str, Failure], folder: str | None) -> Evicted:
@@ -41,19 +59,22 @@ def relaid(context: Context, culprits: Mapping[str, Failure], folder: str | None
             except Conflict as conflict:
                 why = "which you have edited" if folder else "whose change was taken out"
                 failure = Failure(cause="evicted", reason=f"built on {some(conflict.paths)}, {why}")
-        gone[name] = gone[record.terms.group or name] = name
-        status = status_after(context.rules.contracts[name], record, failure)
-        if settled:
-            # Running it again would write over what the user has made of its work.
-            status = "failed"
-        else:
-            changed.update(dict.fromkeys(attempt.changed, name))
+        _note_gone(record, gone, changed, settled=settled)
+        # Running applied work again would write over what the user has made of it.
+        status = "failed" if settled else status_after(context.rules.contracts[name], record, failure)
         status = "cancelled" if failure.cause == "amended" else "stale" if status == "pending" else status
         evictions.append(Eviction(contract=name, attempt=landing.attempt, failure=failure, status=status))
     edited = [
         change.path for change in context.trees.diff(state.delivered, folder or state.delivered) if not change.is_folder
     ]
     return Evicted(tree=head, evictions=evictions, kept=kept, start=folder, edited=edited[:_EDITS_LISTED])
+
+
+def _note_gone(record: Record, gone: dict[str, str], changed: dict[str, str], *, settled: bool) -> None:
+    name = record.terms.id
+    gone[name] = gone[record.terms.group or name] = name
+    if not settled:
+        changed.update(dict.fromkeys(record.attempts[-1].changed, name))
 
 
 def _stood_on(context: Context, name: str, gone: dict[str, str], changed: dict[str, str]) -> Failure | None:

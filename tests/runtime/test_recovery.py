@@ -331,6 +331,16 @@ def test_resume_failed_sees_that_the_user_took_applied_work_back(project, signal
     assert resume(project=project.path, failed=True).applied and project.read("a") == project.read("b") == "old"
 
 
+def test_a_captured_branch_goes_with_the_landing_that_it_was_built_on(project, signal):
+    copy = contract("copy", "cp a b", "b", signal.wait, reads="a", mounts=signal.mounts)
+    plan = plan_file(project.write({"a": "old\n"}), contract("add", "echo added >> a", "a"), copy)
+    with driver(project, plan, reaches={"copy": "observed"}):
+        project.write({"a": "mine\n"})
+    signal.give()
+    assert resume(project=project.path, failed=True).applied
+    assert project.read("a") == project.read("b") == "mine\nadded\n"
+
+
 def test_nonsense_requests_are_refused(project):
     project.run(contract("bad", "false"))
     for action, message in ((undo, "nothing to undo"), (apply, "nothing to apply")):
