@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import fcntl
+import functools
 import os
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -68,7 +69,7 @@ async def apply(context: Context, auditor: Auditor, project: Project) -> None:
             await _write(context, project, state.head, state.head)
         return
     async with holding(project, context.trees):
-        now = await _folder_now(context, project)
+        now = await _folder_now(context, project, [(state.delivered, state.head)])
         try:
             result = merge(context.trees, state.delivered, now, state.head)
         except Conflict as conflict:
@@ -88,7 +89,7 @@ async def apply(context: Context, auditor: Auditor, project: Project) -> None:
 async def undo(context: Context, project: Project) -> None:
     """Take all that the run applied out of the folder, and keep the edits made since. Raises `NotAppliedError`."""
     async with holding(project, context.trees):
-        result = now = await _folder_now(context, project)
+        result = now = await _folder_now(context, project, [(one.tree, one.before) for one in context.state.applies])
         try:
             for transaction in reversed(context.state.applies):
                 result = merge(context.trees, transaction.tree, result, transaction.before)
@@ -97,11 +98,18 @@ async def undo(context: Context, project: Project) -> None:
         await _write(context, project, now, result, undo=True)
 
 
-async def _folder_now(context: Context, project: Project) -> str:
-    rules = context.rules
-    return (
-        await to_completion(lambda: scan_for(project, rules.plan, rules.contracts.values(), context.state.managed))
-    ).tree
+async def _folder_now(context: Context, project: Project, moves: list[tuple[str, str]]) -> str:
+    """With what the moves from tree to tree change, even if that has become ignored, and would pass for deleted."""
+    rules, trees = context.rules, context.trees
+
+    def read() -> str:
+        scan = functools.partial(scan_for, project, rules.plan, rules.contracts.values(), context.state.managed)
+        now = scan().tree
+        paths = (change.path for move in moves for change in trees.diff(*move) if change.old and not change.is_folder)
+        unseen = [path for path in paths if not trees.entry(now, path) and os.path.lexists(project.root / path)]
+        return scan(unseen).tree if unseen else now
+
+    return await to_completion(read)
 
 
 async def _write(context: Context, project: Project, before: str, after: str, *, undo: bool = False) -> None:

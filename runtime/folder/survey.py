@@ -1,9 +1,9 @@
 """Importing a project for a plan."""
 
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Iterable
 
 from ...sandbox.trees import Trees
-from ...scheduler.paths import PathSet, literal_start
+from ...scheduler.paths import PathSet, escape, literal_start
 from ..admission import admit_items
 from ..errors import MeaError
 from ..events import Survey
@@ -38,10 +38,18 @@ def survey(project: Project, trees: Trees, plan: Plan, limit: int | None) -> tup
     return scan, items
 
 
-def scan_for(project: Project, plan: Plan, contracts: Collection[Contract], managed: Container[str] = ()) -> Scan:
+def scan_for(
+    project: Project,
+    plan: Plan,
+    contracts: Collection[Contract],
+    managed: Container[str] = (),
+    also: Iterable[str] = (),
+) -> Scan:
+    """`also` names files to import whether or not they are ignored."""
     # A Manager's contracts get no ignored path that the user's defaults don't name.
     named = [contract for contract in contracts if contract.id not in managed]
-    return project.scan(*_patterns([*named, *plan.demands[len(plan.contracts) :]]), _built_by_setup(plan))
+    writes, reads = _patterns([*named, *plan.demands[len(plan.contracts) :]])
+    return project.scan([*writes, *map(escape, also)], reads, _built_by_setup(plan))
 
 
 def _built_by_setup(plan: Plan) -> tuple[str, ...]:

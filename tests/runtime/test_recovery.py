@@ -341,6 +341,19 @@ def test_a_captured_branch_goes_with_the_landing_that_it_was_built_on(project, s
     assert project.read("a") == project.read("b") == "mine\nadded\n"
 
 
+def test_undo_takes_back_files_that_the_run_had_ignored(project):
+    before = on_disk(project.commit().write({"local": "old"}))
+    made = "mkdir -p out/sub node_modules/m; touch out/sub/x node_modules/m/y; echo new > local"
+    assert project.run(contract("c", f"{made}; ls > .gitignore", ".")).applied
+    assert undo(project=project.path).status == "cancelled" and on_disk(project) == before
+
+
+def test_apply_changes_files_that_the_user_has_ignored_since(project):
+    project.commit().write({"d/gone": "", "d/kept": "old"}).run(contract("c", "mv d/gone d/kept", "d/*"), apply=False)
+    project.write({".gitignore": "gone\nkept\n"})
+    assert apply(project=project.path).applied and os.listdir(project / "d") == ["kept"] and not project.read("d/kept")
+
+
 def test_nonsense_requests_are_refused(project):
     project.run(contract("bad", "false"))
     for action, message in ((undo, "nothing to undo"), (apply, "nothing to apply")):
