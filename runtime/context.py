@@ -67,7 +67,7 @@ class Context:
         self.ledger, self.trees, self.rules, self.views = ledger, trees, rules, rules.views
         self.record = ledger.record
         self.jobs, self.placement = jobs, placement
-        self.reuse = Reuse(trees, rules.plan)
+        self.reuse = Reuse(trees, rules.plan, rules.views.rules)
         self.pool: contextlib.AbstractAsyncContextManager[object] = contextlib.nullcontext()
         """Held around each job, for runs that share their workers."""
         self.changed = asyncio.Event()

@@ -12,6 +12,7 @@ from ..sandbox.snapshots import View
 from ..sandbox.trees import Trees
 from ..scheduler.paths import PathSet
 from .events import Data, Evidence
+from .folder.ignore import IgnoreRules
 from .ledger import digest
 from .plans.models import Contract, Plan
 from .state import Record, State
@@ -29,8 +30,10 @@ class Reused(Data, kw_only=True):
 
 
 class Reuse:
-    def __init__(self, trees: Trees, plan: Plan) -> None:
+    def __init__(self, trees: Trees, plan: Plan, rules: IgnoreRules) -> None:
+        """`rules` decide which of the files that a command makes are kept."""
         self._trees, self._plan = trees, plan
+        self._ignore_digest = digest(ascii(sorted(rules.texts.items())).encode())
         self._db: sqlite3.Connection | None = None
         self._new: dict[str, bytes] = {}
         self._mount_digest = functools.cache(_mount_digest)
@@ -49,6 +52,7 @@ class Reuse:
             state.options.image,
             state.options.ray,
             repr(self._plan.setup),
+            self._ignore_digest,
         )
         return digest(
             ascii((seen, command, setting, [(path, self._mount_digest(path)) for path in scope.mounts])).encode()

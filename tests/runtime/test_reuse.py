@@ -66,3 +66,9 @@ def test_reuse_can_be_turned_off_and_survives_gc(data):
     assert len(executed(data.run(shards(), reuse=False))) == 2
     mea(data, "gc", "--older-than", "0s")
     assert len(executed(data.run(shards()))) == 2
+
+
+def test_a_result_is_not_reused_once_its_dropped_files_would_be_kept(project):
+    make = contract("c", "mkdir -p out; touch out/a out/b.log", "out", hermetic=True)
+    project.write({".gitignore": "*.log\n"}).run(make)
+    assert executed(project.write({".gitignore": ""}).run(make)) == ["c"] and (project / "out/b.log").exists()
