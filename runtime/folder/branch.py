@@ -81,9 +81,9 @@ class _Writer:
         for landing in (None, *state.landings):
             tree, mtime = landing.tree if landing else state.start, next(times)
             checkout.move(trees, folder, previous or EMPTY, tree, mtime)
-            # mea's trees hold no caches, and their absence is no deletion.
-            caches = (f":(exclude,glob)**/{name}{below}" for name in sorted(CACHES) for below in ("", "/**"))
-            self.git("add", "--all", "--", f":(literal){self._prefix}", *caches)
+            if not landing:
+                self._track_forced()
+            self.git("add", "--all", "--", f":(literal){self._prefix}", *self._never_imported())
             staged, previous = self.git("write-tree"), tree
             if landing or staged != committed:
                 text = (
@@ -95,6 +95,23 @@ class _Writer:
                 commit = self.git("commit-tree", staged, *parent, data=text.encode(errors="replace"))
         assert commit
         return commit
+
+    def _never_imported(self) -> Iterator[str]:
+        """mea's trees hold no caches and no outputs of the setup, and their absence is no deletion."""
+        yield from (f":(exclude,glob)**/{name}{below}" for name in sorted(CACHES) for below in ("", "/**"))
+        if setup := self._context.rules.plan.setup:
+            yield from (f":(exclude,literal){self._prefix / output}" for output in setup.outputs)
+
+    def _track_forced(self) -> None:
+        """A file that the user has staged with `git add --force` is not ignored."""
+        repository = self._repository
+        listed = repository.call(repository.top, "ls-files", "-z", "--cached", "--ignored", "--exclude-standard").stdout
+        names = b""
+        for path in map(Path, os.fsdecode(listed).split("\0")[:-1]):
+            inner = path.is_relative_to(self._prefix) and str(path.relative_to(self._prefix))
+            if inner and (entry := self._context.trees.entry(self._context.state.start, inner)) and not entry.is_folder:
+                names += os.fsencode(path) + b"\0"
+        self.git("update-index", "--add", "--replace", "-z", "--stdin", data=names)
 
     def _refuse_submodules(self) -> None:
         state = self._context.state

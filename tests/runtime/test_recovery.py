@@ -354,6 +354,16 @@ def test_apply_changes_files_that_the_user_has_ignored_since(project):
     assert apply(project=project.path).applied and os.listdir(project / "d") == ["kept"] and not project.read("d/kept")
 
 
+@pytest.mark.parametrize("prefix", ["", "app/"])
+def test_a_branch_keeps_what_git_tracks_against_the_rules_or_among_the_setups_outputs(tmp_path, prefix):
+    top = Folder(tmp_path / "top").commit({".gitignore": "*.dat\n", f"{prefix}vendor/v": "1"})
+    top.write({f"{prefix}f.dat": "1"}).git("add", "-f", f"{prefix}f.dat")
+    setup = {"run": "true", "outputs": ["vendor", "built.dat"]}
+    Folder(top / prefix).run(contract("c", "printf 2 > f.dat", "f.dat"), plan={"setup": setup}, apply=False)
+    apply(project=top / prefix, branch="b")
+    assert (top.git("show", f"b:{prefix}f.dat"), top.git("show", f"b:{prefix}vendor/v")) == ("2", "1")
+
+
 def test_nonsense_requests_are_refused(project):
     project.run(contract("bad", "false"))
     for action, message in ((undo, "nothing to undo"), (apply, "nothing to apply")):
