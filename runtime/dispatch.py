@@ -9,7 +9,7 @@ from .audit import Auditor
 from .context import Context
 from .events import Failed, Failure, Skipped
 from .mergequeue import MergeQueue
-from .plans.expand import job_for
+from .plans.expand import jobs_for
 from .retry import likeness
 from .roles.budget import OutOfBudgetError, left
 from .state import OPEN, Record
@@ -64,12 +64,12 @@ class Dispatcher:
 
     def _enqueue(self) -> None:
         state, rules = self._context.state, self._context.rules
-        names = list(state.contracts)
+        jobs = jobs_for([rules.contracts[name] for name in state.contracts], rules.plan.setup)
         # The order is that of the whole plan. Among the rest alone, one whose needs have landed would move up.
-        order = stable_order(names, [rules.contracts[name].needs for name in names])
-        new = [names[at] for at in order if state.contracts[names[at]].status in OPEN and names[at] not in self._queued]
-        self._queued.update(new)
-        self._block(self._queue.add([job_for(rules.contracts[name]) for name in new]))
+        in_order = (jobs[at] for at in stable_order([job.id for job in jobs], [job.needs for job in jobs]))
+        new = [job for job in in_order if state.contracts[job.id].status in OPEN and job.id not in self._queued]
+        self._queued.update(job.id for job in new)
+        self._block(self._queue.add(new))
         self._block_orphans()
 
     def _next(self) -> str | None:

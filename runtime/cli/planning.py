@@ -46,7 +46,7 @@ def plan(
     with plain_errors(), contextlib.closing(Store(state)) as store:
         trees = Trees(store)
         _, items = survey(Project(root, trees, state, skip=home()), trees, loaded, limit)
-    ahead, grants = outline(items), Grants.of(loaded, root)
+    ahead, grants = outline(items, loaded.setup), Grants.of(loaded, root)
     accepted, obstacle = is_accepted(grants, root), _obstacle(loaded, str(root))
     if as_json:
         output.show_json(

@@ -1,16 +1,16 @@
 """Turns a plan into concrete contracts: one for each item of an `each`."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
 from ...scheduler.job import Job
-from ...scheduler.paths import PathSet, normalize
+from ...scheduler.paths import PathSet, escape, literal_start, normalize
 from ..errors import MeaError
 from . import values as kinds
-from .models import MAX_CONTRACTS, MAX_WRITTEN_OUT, TOO_LARGE, Contract, Plan
+from .models import MAX_CONTRACTS, MAX_WRITTEN_OUT, TOO_LARGE, Contract, Plan, Setup
 from .placeholders import PLACEHOLDER, fill_command, fill_pattern, fill_text, values_for
 from .rules import forbidden_write
 from .values import shown
@@ -54,8 +54,17 @@ def expand(plan: Plan, files: Files, limit: int | None = None) -> list[Item]:
     return items
 
 
-def job_for(contract: Contract) -> Job:
-    return Job(contract.id, contract.needs, contract.reads, contract.writes, contract.shared, contract.locks)
+def jobs_for(contracts: Collection[Contract], setup: Setup | None) -> list[Job]:
+    """Every command sees what the setup builds, and so reads those of its inputs that the plan writes.
+
+    An input with a wildcard is left out, since it would put all the packages of a workspace in one line.
+    """
+    inputs: list[str] = []
+    if setup:
+        written = PathSet({pattern for contract in contracts for pattern in contract.writes})
+        plain = [path for pattern in setup.inputs if pattern == escape(path := literal_start(pattern))]
+        inputs = [escape(path) for path in plain if written.covers(path) or written.reaches(path)]
+    return [Job(one.id, one.needs, (*one.reads, *inputs), one.writes, one.shared, one.locks) for one in contracts]
 
 
 def _groups(plan: Plan, files: Files, limit: int | None) -> dict[str, dict[str, bool]]:

@@ -6,7 +6,8 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from ...scheduler import forecast
-from .expand import Item, job_for
+from .expand import Item, jobs_for
+from .models import Setup
 
 _VERBS = {"reads": "reads", "writes": "writes", "shared": "shares"}
 
@@ -39,9 +40,9 @@ class Outline(_Model):
     most_at_once: int
 
 
-def outline(items: Iterable[Item]) -> Outline:
+def outline(items: Iterable[Item], setup: Setup | None = None) -> Outline:
     by_id = {item.contract.id: item for item in items}
-    ahead = forecast.forecast(job_for(item.contract) for item in by_id.values())
+    ahead = forecast.forecast(jobs_for([item.contract for item in by_id.values()], setup))
     waits = {wait: _explain(wait) for wait in set().union(*ahead.waits.values())}
     steps = tuple(
         Step(

@@ -201,7 +201,7 @@ def test_expired_evidence_is_stale_and_is_gathered_again(project, outside):
 
 
 def test_a_command_whose_setup_failed_has_no_effect_to_compensate(project, outside):
-    setup = {"run": "mkdir lib && ! { test -e a && test -e b; }", "inputs": ["a", "b"], "outputs": "lib"}
+    setup = {"run": "mkdir lib && ! { test -e a && test -e b; }", "inputs": "?", "outputs": "lib"}
     pair = [contract(name, f"touch {name}", name) for name in "ab"]
     acts = outside.contract("x", needs=["a", "b"], compensate=outside.curl("DELETE", "x"))
     report = project.run(*pair, acts, plan={"setup": setup})

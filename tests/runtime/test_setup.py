@@ -134,3 +134,14 @@ def test_runs_at_once_share_one_build(project, registry):
     with ThreadPoolExecutor(3) as threads:
         reports = list(threads.map(lambda name: project.run(contract(name, "ls out"), plan={"setup": setup}), "abc"))
     assert [report.status for report in reports] == ["completed"] * 3 and len(registry.seen) == 1
+
+
+def test_a_contract_runs_on_the_build_that_its_place_in_the_plan_gives_it(project):
+    report = project.write({"list": "old"}).run(
+        contract("before", "cp deps/lib/list a", "a"),
+        contract("bump", "printf new > list", "list"),
+        contract("after", "cp deps/lib/list b", "b"),
+        plan={"setup": COPY},
+        jobs=3,
+    )
+    assert report.applied and (project.read("a"), project.read("b")) == ("old", "new")
