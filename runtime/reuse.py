@@ -37,6 +37,8 @@ class Reuse:
         self._db: sqlite3.Connection | None = None
         self._new: dict[str, bytes] = {}
         self._mount_digest = functools.cache(_mount_digest)
+        self._asked: set[str] = set()
+        """Contracts that began in this session. Another ran with a toolchain and mounts that may be gone."""
 
     def _connection(self) -> sqlite3.Connection:
         if self._db is None:
@@ -60,9 +62,14 @@ class Reuse:
 
     def find(self, state: State, contract: Contract, scope: Scope, view: View) -> Reused | None:
         """Only for a first attempt: a later one is there because the earlier result would not do."""
-        if not (state.options.reuse and _is_sealed(contract)) or len(state.contracts[contract.id].attempts) > 1:
+        if not _is_sealed(contract):
             return None
-        key = self._key(state, contract, scope, view.tree)
+        self._asked.add(contract.id)
+        key = self._key(
+            state, contract, scope, view.tree
+        )  # In any case, to know the mounts as they are before it runs.
+        if not state.options.reuse or len(state.contracts[contract.id].attempts) > 1:
+            return None
         with contextlib.suppress(sqlite3.Error, msgspec.DecodeError):
             row = self._connection().execute("SELECT result FROM results WHERE key = ?", (key,)).fetchone()
             if row and (found := msgspec.json.decode(row[0], type=Reused)).tree in self._trees.store:
@@ -72,7 +79,7 @@ class Reuse:
     def keep(self, state: State, contract: Contract, scope: Scope, record: Record) -> None:
         """Remember a landed attempt by what it saw, and by what it left, which is what the next run will see."""
         attempt = record.attempts[-1]
-        if not (_is_sealed(contract) and attempt.captured):
+        if not (contract.id in self._asked and attempt.captured):
             return
         before, after = attempt.captured
         proofs = filter(None, (state.proof(key, attempt.branch) for key in record.terms.checks))

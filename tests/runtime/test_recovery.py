@@ -364,6 +364,17 @@ def test_a_branch_keeps_what_git_tracks_against_the_rules_or_among_the_setups_ou
     assert (top.git("show", f"b:{prefix}f.dat"), top.git("show", f"b:{prefix}vendor/v")) == ("2", "1")
 
 
+def test_a_result_is_not_kept_for_a_mount_that_changed_before_the_resume(project, signal):
+    data = Folder(signal.folder.parent).write({"data": "old"})
+    copy = contract("c", f"cp {data / 'data'} out", "out", signal.wait, mounts=signal.mounts, hermetic=True)
+    with driver(project, plan_file(project, copy), "--no-apply", reaches={"c": "observed"}):
+        pass
+    data.write({"data": "new"})
+    signal.give()
+    resume(project=project.path)
+    assert project.run(copy).applied and project.read("out") == "new"
+
+
 def test_nonsense_requests_are_refused(project):
     project.run(contract("bad", "false"))
     for action, message in ((undo, "nothing to undo"), (apply, "nothing to apply")):
