@@ -16,10 +16,11 @@ from .state import Attempt
 from .tasks import gather
 from .wording import some
 
-RECHECKS = 8
-"""The most landed contracts that a batch rechecks because it touches their paths: the latest, as many as run at once.
+RECHECKS, RECHECKS_FOR_AGENTS = 2, 8
+"""How many landed contracts a branch rechecks because it touches their paths: the last in the plan.
 
-Rechecking all would make a plan whose contracts share one file quadratic. The final gate covers the rest.
+Rechecking all would make a plan whose contracts share one file quadratic. The final gate covers the rest. The choice
+must not depend on timing or on the number of jobs, since it decides what later contracts get to see.
 """
 
 
@@ -38,6 +39,8 @@ class MergeQueue:
         self._arrived = asyncio.Event()
         self._landed: PathIndex[int] = PathIndex()
         self._indexed = 0
+        self._names: list[str] = []
+        self._positions: dict[str, int] = {}
 
     async def land(self, contract: str) -> Failure | None:
         """Queue a contract's audited branch, and wait for it to land or lose."""
@@ -101,17 +104,20 @@ class MergeQueue:
             if differs(self._context.trees, entry.branch, trees[-1], rules.scopes[entry.contract].declared):
                 yield from ((check, position) for check in rules.checks_of[entry.contract])
 
-    def _touched(self, batch: list[_Entry]) -> list[str]:
+    def _touched(self, batch: list[_Entry]) -> Iterator[str]:
         """Landed contracts that declared a path which the batch changes."""
-        landings = self._context.state.landings
-        for position in range(self._indexed, len(landings)):
-            for pattern in self._context.rules.scopes[landings[position].contract].declared.patterns:
-                self._landed.add(pattern, position)
-        self._indexed = len(landings)
-        found = {
-            position for entry in batch for path in entry.attempt.changed for position in self._landed.covering(path)
-        }
-        return [landings[position].contract for position in sorted(found)[-min(RECHECKS, self._context.places) :]]
+        state, rules = self._context.state, self._context.rules
+        if len(self._positions) != len(state.contracts):
+            self._names = list(state.contracts)
+            self._positions = {name: position for position, name in enumerate(self._names)}
+        for landing in state.landings[self._indexed :]:
+            for pattern in rules.scopes[landing.contract].declared.patterns:
+                self._landed.add(pattern, self._positions[landing.contract])
+        self._indexed = len(state.landings)
+        for entry in batch:
+            found = {position for path in entry.attempt.changed for position in self._landed.covering(path)}
+            most = RECHECKS_FOR_AGENTS if rules.contracts[entry.contract].goal else RECHECKS
+            yield from filter(state.is_met, (self._names[position] for position in sorted(found)[-most:]))
 
     def _broken_before(self, batch: list[_Entry]) -> list[BoundCheck]:
         """Checks of landed contracts that an earlier attempt of one in the batch broke."""

@@ -316,3 +316,15 @@ def test_a_command_of_plain_words_behaves_as_in_a_shell(project):
 def test_lines_merge_on_a_machine_without_certificates(tmp_path):
     demo = ["sh", "-c", 'mount -t tmpfs tmpfs /etc/ssl && exec "$@"', "sh", *MEA, "demo"]
     assert (done := isolated.run(demo, tmp_path)).returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("jobs", [1, 4])
+def test_which_checks_a_landing_meets_does_not_depend_on_the_number_of_jobs(project, jobs):
+    report = project.write({"f": "good"}).run(
+        contract("strict", "true", checks="grep good f", reads="f"),
+        contract("lax", "true", reads="f"),
+        contract("spoil", "echo bad > f", "f"),
+        contract("use", "grep good f > out", "out", reads="f"),
+        jobs=jobs,
+    )
+    assert statuses(report) == {"strict": "verified", "lax": "verified", "spoil": "failed", "use": "verified"}
