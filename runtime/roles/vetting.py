@@ -35,6 +35,11 @@ def vet(decision: Decision, state: State, plan: Plan) -> Vetted:
         one.id: one for one in stated
     }
     refuted = [name for name in decision.drop if name in state.contracts and _is_refuted(state, state.contracts[name])]
+    # Open contracts may be built on it. After an amendment none has begun.
+    _require(
+        not (refuted and state.task.planned_for == state.goal and state.with_status(*OPEN)),
+        f"{some(refuted)} can't be dropped while contracts are under way; drop it once they have ended",
+    )
     outdated = list(dict.fromkeys([*_outdated(state, changed), *refuted]))
     for name in decision.drop:
         _require(

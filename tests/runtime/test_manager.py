@@ -13,7 +13,7 @@ from mea.runtime import amend, answer, resume, run_async
 from mea.runtime.home import find_run
 from mea.runtime.ledger import read_state
 from mea.sandbox.conformance import processes_with
-from projects import Folder, Signal, contract, statuses
+from projects import Folder, Signal, contract, statuses, when
 from scripted import INPUT, KEY, KEY_ENV, Model, Run, Say, Stall
 from tasks import DONE, Team, agents, audit, execute, obedient, order, requirement, thorough
 
@@ -364,6 +364,24 @@ def test_nulls_are_left_out_a_note_outlasts_a_rejection_and_an_executor_hears_th
     run(team)
     assert answer("The first.", project=project.path).status == "completed"
     assert team.briefs["manager"][2]["your_last_note"] == "my note" and "The first." in str(team.briefs["executor"])
+
+
+def test_refuted_work_is_not_dropped_from_under_a_running_contract(project, serve, tmp_path):
+    signal = Signal(tmp_path / "signal")
+    wrong = order("wrong", ": > a", "a", "test -e a", "a")
+    slow = order("slow", f"{signal.wait}; echo 1 > a", "a", "test -s a", "a", needs=["wrong"])
+
+    def finish(_data, _talk):
+        signal.give()
+        return DONE
+
+    steps = [execute(wrong, requirements=[A]), DONE, execute(slow, order("look", "true")), execute(drop=["wrong"])]
+    team = Team(lambda data, talk: steps.pop(0) if steps else finish(data, talk))
+    report = project.run(
+        plan={"task": {"text": "Make a."}, "defaults": {"mounts": signal.mounts}, "agents": serve(team)},
+        observer=when("Evicted", signal.give),
+    )
+    assert (report.status, project.read("a")) == ("completed", "1\n") and "under way" in rejections(team)[-1]
 
 
 def test_only_work_that_the_last_audit_refuted_can_be_dropped_with_its_checks(project, run):
