@@ -171,12 +171,13 @@ class Session:
         return place()
 
     def _own(self, folder: RunFolder) -> RunFolder:
+        # A cancellation that nobody took was meant for an earlier driver. One that comes from here on is for this.
+        earlier = list(inbox.waiting(folder)) if folder.ledger.exists() else ()
         self._ownership.enter_context(folder.owned())
         self.folder = folder
-        # A cancellation that nobody took was meant for an earlier driver.
-        for path, message in inbox.waiting(folder) if folder.ledger.exists() else ():
+        for path, message in earlier:
             if isinstance(message, inbox.Cancel):
-                path.unlink()
+                path.unlink(missing_ok=True)
         return folder
 
     def _ledger(self, folder: RunFolder) -> Ledger:

@@ -12,8 +12,8 @@ import pytest
 
 from commandline import MEA, document, mea, plan_file
 from histories import read_lines
-from mea.runtime import MeaError, apply, resume, undo
-from mea.runtime.home import find_run, runs
+from mea.runtime import MeaError, apply, inbox, resume, undo
+from mea.runtime.home import RunFolder, find_run, runs
 from mea.runtime.ledger import read_state
 from mea.runtime.reports.report import load_report
 from mea.sandbox.conformance import processes_with
@@ -373,6 +373,20 @@ def test_a_result_is_not_kept_for_a_mount_that_changed_before_the_resume(project
     signal.give()
     resume(project=project.path)
     assert project.run(copy).applied and project.read("out") == "new"
+
+
+def test_a_cancel_that_arrives_as_a_resume_takes_the_run_is_heeded(project, monkeypatch):
+    project.run(contract("c", "test -e ok"))
+    owned = RunFolder.owned
+
+    @contextlib.contextmanager
+    def cancelled_at_once(folder):
+        with owned(folder):
+            inbox.post(folder, inbox.Cancel())
+            yield
+
+    monkeypatch.setattr(RunFolder, "owned", cancelled_at_once)
+    assert resume(project=project.write({"ok": ""}).path, failed=True).status == "cancelled"
 
 
 def test_nonsense_requests_are_refused(project):
