@@ -10,7 +10,7 @@ from .dispatch import Dispatcher
 from .effects import compensate
 from .errors import MeaError
 from .events import Failure, Gated, RunStatus, Stage
-from .folder.delivery import NotAppliedError, apply, learn_outcome, undo
+from .folder.delivery import NotAppliedError, apply, learn_outcome, require_passing, undo
 from .folder.project import Project
 from .gate import gate
 from .history import evict, relaid, take_out
@@ -75,8 +75,11 @@ async def _prepare(context: Context, auditor: Auditor, adopt: str | None) -> Non
         await _refuse(context, auditor, guard, start)
     if adopt:
         event = relaid(context, {}, adopt)
-        if event.evictions and state.purpose == "apply":
-            raise NotAppliedError(f"{event.evictions[0].contract} {event.evictions[0].failure.reason}")
+        if state.purpose == "apply":
+            if event.evictions:
+                raise NotAppliedError(f"{event.evictions[0].contract} {event.evictions[0].failure.reason}")
+            checks = [*context.rules.guards, *context.lasting_checks()]
+            await require_passing(context, auditor, checks, event.tree, [(state.start, adopt)])
         take_out(context, event)
     if adopt or state.session > 1:
         await gate(context, auditor, guards_only=True)

@@ -8,15 +8,19 @@ import os
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ...sandbox.files import fsync
 from ...sandbox.trees import Trees
 from ..audit import Auditor
-from ..context import Context
+from ..checks import BoundCheck
+from ..context import Context, Rules
 from ..events import Applied, Applying
 from ..merge import Conflict, merge
 from ..tasks import to_completion
+from ..views import Views
 from ..wording import some
-from .project import Project
+from .project import Project, Scan
 from .survey import scan_for
 from .transaction import Clash, recover, transact
 
@@ -69,7 +73,8 @@ async def apply(context: Context, auditor: Auditor, project: Project) -> None:
             await _write(context, project, state.head, state.head)
         return
     async with holding(project, context.trees):
-        now = await _folder_now(context, project, [(state.delivered, state.head)])
+        scan = await _folder_now(context, project, [(state.delivered, state.head)])
+        now = scan.tree
         try:
             result = merge(context.trees, state.delivered, now, state.head)
         except Conflict as conflict:
@@ -79,35 +84,56 @@ async def apply(context: Context, auditor: Auditor, project: Project) -> None:
             from ..roles.manager import last_audit
 
             lasting.append(last_audit(context))
-        for check in await auditor.failing([*rules.guards, *rules.end_guards, *lasting], result, "apply"):
-            detail = state.evidence_for(check.key, result)[-1].detail
-            edited = some([change.path for change in context.trees.diff(state.delivered, now)])
-            raise NotAppliedError(f"with your edits to {edited} merged in, {check} {detail}")
+        if scan.private != state.survey.private:
+            lasting += _with_inputs(context, project, scan.private)
+        edits = [(state.delivered, now), (state.survey.private, scan.private)]
+        await require_passing(context, auditor, [*rules.guards, *rules.end_guards, *lasting], result, edits)
         await _write(context, project, now, result)
+
+
+def _with_inputs(context: Context, project: Project, private: str) -> list[BoundCheck]:
+    """The lasting checks, with the ignored files that their contracts read as those are now."""
+    state, plan = context.state, context.rules.plan
+    views = Views(context.trees, str(project.root), state.start, replace(state.survey, private=private), plan)
+    rules = Rules(views, plan, state.opened.run_id)
+    for landing in state.landings:
+        rules.add(context.rules.contracts[landing.contract])
+    return rules.lasting(rules.contracts)
+
+
+async def require_passing(
+    context: Context, auditor: Auditor, checks: list[BoundCheck], tree: str, edits: list[tuple[str, str]]
+) -> None:
+    """`edits` are the user's, each from one tree to another. Raises `NotAppliedError`."""
+    for check in await auditor.failing(checks, tree, "apply"):
+        detail = context.state.evidence_for(check.key, tree)[-1].detail
+        edited = some([change.path for edit in edits for change in context.trees.diff(*edit)])
+        raise NotAppliedError(f"with your edits to {edited} merged in, {check} {detail}")
 
 
 async def undo(context: Context, project: Project) -> None:
     """Take all that the run applied out of the folder, and keep the edits made since. Raises `NotAppliedError`."""
     async with holding(project, context.trees):
-        result = now = await _folder_now(context, project, [(one.tree, one.before) for one in context.state.applies])
+        moves = [(transaction.tree, transaction.before) for transaction in reversed(context.state.applies)]
+        result = now = (await _folder_now(context, project, moves)).tree
         try:
-            for transaction in reversed(context.state.applies):
-                result = merge(context.trees, transaction.tree, result, transaction.before)
+            for after, before in moves:
+                result = merge(context.trees, after, result, before)
         except Conflict as conflict:
             raise NotAppliedError(f"your later edits to {some(conflict.paths)} clash with undoing the run") from None
         await _write(context, project, now, result, undo=True)
 
 
-async def _folder_now(context: Context, project: Project, moves: list[tuple[str, str]]) -> str:
+async def _folder_now(context: Context, project: Project, moves: list[tuple[str, str]]) -> Scan:
     """With what the moves from tree to tree change, even if that has become ignored, and would pass for deleted."""
     rules, trees = context.rules, context.trees
 
-    def read() -> str:
+    def read() -> Scan:
         scan = functools.partial(scan_for, project, rules.plan, rules.contracts.values(), context.state.managed)
-        now = scan().tree
+        now = scan()
         paths = (change.path for move in moves for change in trees.diff(*move) if change.old and not change.is_folder)
-        unseen = [path for path in paths if not trees.entry(now, path) and os.path.lexists(project.root / path)]
-        return scan(unseen).tree if unseen else now
+        unseen = [path for path in paths if not trees.entry(now.tree, path) and os.path.lexists(project.root / path)]
+        return scan(unseen) if unseen else now
 
     return await to_completion(read)
 

@@ -389,6 +389,22 @@ def test_a_cancel_that_arrives_as_a_resume_takes_the_run_is_heeded(project, monk
     assert resume(project=project.write({"ok": ""}).path, failed=True).status == "cancelled"
 
 
+def test_apply_checks_against_an_ignored_input_as_it_is_now(project):
+    project.write({".gitignore": "data/\n", "data/in": "old"})
+    project.run(contract("c", "cp data/in out", "out", "cmp data/in out", reads="data/in"), apply=False)
+    report = apply(project=project.write({"data/in": "new"}).path)
+    assert report.status == "blocked" and "data/in merged in" in report.reason and not (project / "out").exists()
+    assert apply(project=project.write({"data/in": "old", "data/other": ""}).path).applied
+
+
+def test_apply_after_undo_writes_nothing_and_keeps_the_result_if_a_check_fails(project):
+    project.run(contract("a", "touch a", "a"), contract("b", "touch b", "b", "test ! -e x"))
+    undo(project=project.path)
+    assert apply(project=project.write({"x": ""}).path).status == "blocked" and os.listdir(project) == ["x"]
+    (project / "x").unlink()
+    assert apply(project=project.path).status == "completed" and sorted(os.listdir(project)) == ["a", "b"]
+
+
 def test_nonsense_requests_are_refused(project):
     project.run(contract("bad", "false"))
     for action, message in ((undo, "nothing to undo"), (apply, "nothing to apply")):
