@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from docker.errors import APIError, NotFound
+from docker.errors import APIError
 
 from ..limits import DiskWatch, resolve
 from ..protocol import Bind, Launch, Outcome, Place, SandboxError, Stop
@@ -263,8 +263,8 @@ class Docker:
         return name
 
     def _remove(self, name: str, volumes: Volumes | None = None) -> None:
-        with engine.translated("remove a container"), contextlib.suppress(NotFound):
-            self._api.remove_container(name, v=True, force=True)
+        with engine.translated("remove a container"):
+            engine.remove_container(self._api, name)
         self._doubtful.discard(name)
         if volumes:
             volumes.discard()

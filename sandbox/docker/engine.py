@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import os
+import time
 from collections.abc import Iterator, Mapping
 
 import docker
@@ -85,3 +86,17 @@ def translated(action: str) -> Iterator[None]:
                 f"The Docker daemon stalled when asked to {action}. Restart it, or raise MEA_DOCKER_TIMEOUT."
             ) from error
         raise SandboxError(f"Docker could not {action}: {_cause(error)}.") from error
+
+
+def remove_container(api: docker.APIClient, name: str) -> None:
+    """Returns once it is gone. The daemon refuses a removal while an earlier one is under way."""
+    deadline = time.monotonic() + api.timeout
+    while True:
+        try:
+            return api.remove_container(name, v=True, force=True)
+        except docker.errors.NotFound:
+            return None
+        except docker.errors.APIError as error:
+            if error.status_code != http.client.CONFLICT or time.monotonic() > deadline:
+                raise
+        time.sleep(0.02)

@@ -54,15 +54,12 @@ class Owner:
 
 
 def sweep(api: "APIClient", owner: str) -> None:
-    from docker.errors import NotFound
-
-    from .engine import translated
+    from .engine import remove_container, translated
 
     ours = {"label": f"mea.owner={owner}"}
     with translated("remove containers"):
         for container in api.containers(all=True, quiet=True, filters=ours):
-            with contextlib.suppress(NotFound):
-                api.remove_container(container["Id"], v=True, force=True)
+            remove_container(api, container["Id"])
         for volume in api.volumes(ours)["Volumes"] or ():
             api.remove_volume(volume["Name"], force=True)
 

@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from docker import APIClient
-from docker.errors import NotFound
 
 from ..files import remove
 from ..protocol import Bind, SandboxError
-from .engine import translated
+from .engine import remove_container, translated
 from .mounts import Hide, Shown, for_docker
 
 
@@ -74,8 +73,7 @@ class Volumes:
 
     def discard(self) -> None:
         with translated("remove volumes"):
-            with contextlib.suppress(NotFound):
-                self._api.remove_container(self._name, v=True, force=True)
+            remove_container(self._api, self._name)
             for number in range(len(self._binds)):
                 self._api.remove_volume(f"{self._name}-{number}", force=True)
 

@@ -6,6 +6,7 @@ import random
 import socket
 import subprocess
 import sys
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -96,6 +97,7 @@ def test_an_images_own_settings_gain_it_nothing(engine, open_rig):
 
 
 def test_the_daemon_never_records_a_command_or_its_variables(engine, rig):
+    until(lambda: not engine.containers(rig.state))  # The trial's is removed in the background.
     with ThreadPoolExecutor(1) as pool:
         script = "touch up; until [ -e go ]; do sleep 0.02; done; echo $KEY; : word-of-the-command"
         running = pool.submit(rig.launch, script, env={"KEY": "canary-value", "odd.name": "x"})
@@ -104,6 +106,14 @@ def test_the_daemon_never_records_a_command_or_its_variables(engine, rig):
         (rig.tree / "go").touch()
     assert running.result().output == b"canary-value\n"
     assert "mea.owner" in described and "canary-value" not in described and "word-of" not in described
+
+
+def test_launches_that_clear_up_after_one_fault_do_not_fail_each_other(engine, rig):
+    engine.api.start(engine.api.create_container(IMAGE, "sleep 99", name=(name := f"left-{uuid.uuid4().hex}")))
+    rig.sandbox._doubtful.add(name)
+    with ThreadPoolExecutor(3) as pool:
+        assert [outcome.exit_code for outcome in pool.map(rig.run, ["true"] * 3)] == [0] * 3
+    assert not engine.api.containers(all=True, filters={"name": name})
 
 
 def test_a_context_is_honoured_and_an_unknown_one_refused(engine, open_rig, tmp_path, monkeypatch):

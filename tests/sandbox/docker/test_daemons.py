@@ -16,6 +16,8 @@ from commandline import document, plan_file
 from engine import IMAGE
 from mea.sandbox.backends import open_sandbox
 from mea.sandbox.conformance import PROBES, examine
+from mea.sandbox.docker import warm
+from mea.sandbox.docker.stream import Stream
 from mea.sandbox.files import remove
 from mea.sandbox.protocol import Bind, Limits, SandboxError
 from mea.sandbox.rig import Rig
@@ -102,11 +104,21 @@ def seen(blind):
 
 @pytest.mark.parametrize("opener", ["seen", pytest.param("open_rig", marks=pytest.mark.registry)])
 def test_a_stalled_daemon_gives_a_fault_and_no_second_container(blind, opener, request, monkeypatch):
-    monkeypatch.setenv("MEA_DOCKER_TIMEOUT", "3")
+    def stall(_):
+        """Only now is each wait cut to a hundredth, so that a busy daemon is never taken for a stalled one."""
+        rig.sandbox._api.timeout /= 100
+        for stream in streams:
+            if stream.fileno() >= 0 and (seconds := stream._socket.gettimeout()):
+                stream.wait_at_most(seconds / 100)
+        os.kill(blind.pid, signal.SIGSTOP)
+
+    streams = []
+    monkeypatch.setattr(warm, "Stream", lambda attached: streams.append(Stream(attached)) or streams[-1])
+    monkeypatch.setenv("MEA_DOCKER_TIMEOUT", "100")
     rig = request.getfixturevalue(opener)()
     until(lambda: not blind.containers(rig.state))
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(rig.launch, "echo up; sleep 100", on_output=lambda _: os.kill(blind.pid, signal.SIGSTOP))
+        running = pool.submit(rig.launch, "echo up; sleep 100", on_output=stall)
         try:
             with pytest.raises(SandboxError, match="daemon stalled"):
                 running.result()
@@ -114,6 +126,7 @@ def test_a_stalled_daemon_gives_a_fault_and_no_second_container(blind, opener, r
                 rig.launch("touch again")
         finally:
             os.kill(blind.pid, signal.SIGCONT)
+    assert rig.sandbox._api.timeout == 1
     created = blind.api.events(since=1, until=int(time.time()) + 1, filters={"event": "start"}, decode=True)
     assert sum(event["Actor"]["Attributes"].get("mea.state") == str(rig.state) for event in created) == 2
     rig.sandbox.close()
