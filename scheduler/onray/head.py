@@ -23,10 +23,11 @@ _PATIENCE = 15
 class Head:
     def __init__(self) -> None:
         self.is_lost = False
-        self._threads: set[threading.Thread] = set()
+        self._under_way: set[threading.Event] = set()
 
     def tell(self, function: Callable[..., T], *arguments: Any) -> "Future[T]":
         answer: Future[T] = Future()
+        over = threading.Event()
 
         def call() -> None:
             try:
@@ -34,13 +35,14 @@ class Head:
             except Exception as error:
                 answer.set_exception(error)
             finally:
-                self._threads.discard(thread)
+                self._under_way.discard(over)
+                over.set()
 
         answer.set_running_or_notify_cancel()
         if not self.is_lost:
+            self._under_way.add(over)
             # Not a pool's thread, which the interpreter would wait for as it exits.
-            self._threads.add(thread := threading.Thread(target=call, name="mea-ray", daemon=True))
-            thread.start()
+            threading.Thread(target=call, name="mea-ray", daemon=True).start()
         return answer
 
     async def ask(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -82,7 +84,7 @@ class Head:
         return []
 
     def close(self) -> None:
-        """Let what it was told be done."""
+        """Let what it was told be done. Ray would answer a call after its shutdown by starting a cluster."""
         deadline = time.monotonic() + _PATIENCE
-        while not self.is_lost and time.monotonic() < deadline and (threads := list(self._threads)):
-            threads[0].join(1)
+        while not self.is_lost and time.monotonic() < deadline and (calls := list(self._under_way)):
+            calls[0].wait(1)

@@ -1,6 +1,7 @@
 """Reservations of a node's resources. Each passes from job to job, since making one costs more than a short job."""
 
 import asyncio
+import contextlib
 import time
 from collections import deque
 from collections.abc import Collection
@@ -51,6 +52,7 @@ class Leases:
         self._asking: list[asyncio.Task[None]] = []
         self._groups: set[PlacementGroup] = set()
         self._idle: list[tuple[Lease, float]] = []
+        self._closed = False
 
     @property
     def is_wanted(self) -> bool:
@@ -82,7 +84,7 @@ class Leases:
             self._idle.append((lease, time.monotonic()))
 
     def drop(self, group: PlacementGroup) -> None:
-        if group in self._groups:
+        with contextlib.suppress(KeyError):  # The thread that made it may drop it too.
             self._groups.remove(group)
             self._head.tell(remove_placement_group, group)
 
@@ -122,6 +124,8 @@ class Leases:
     def _make(self) -> PlacementGroup:
         group = placement_group([dict(self.demand)], bundle_label_selector=self._selector)  # pyright: ignore
         self._groups.add(group)
+        if self._closed:
+            self.drop(group)
         return group
 
     def trim(self) -> None:
@@ -133,6 +137,7 @@ class Leases:
             self._asking.pop().cancel()
 
     def close(self) -> None:
+        self._closed = True
         self._waiting.clear()
         self._idle.clear()
         self.trim()

@@ -11,6 +11,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -94,6 +95,29 @@ def cancelled(folder, ray):
     assert not processes("sleep 999")
 
 
+async def closed_while_reserving():
+    """Nothing is left for later: Ray answers a call that follows its shutdown by starting a cluster of its own."""
+    import ray
+
+    from mea.scheduler.onray import head, leases
+
+    def late(*arguments, **options):
+        asked.set()
+        closed.wait()
+        return ray.util.placement_group(*arguments, **options)
+
+    asked, closed, calls = threading.Event(), threading.Event(), head.Head()
+    reservations = leases.Leases(calls, {"CPU": 1}, ())
+    with mock.patch.object(leases, "placement_group", late):
+        taking = asyncio.create_task(reservations.take())
+        await asyncio.to_thread(asked.wait)
+    taking.cancel()
+    reservations.close()
+    closed.set()
+    calls.close()
+    assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
+
+
 def handlers():
     return signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGINT), faulthandler.is_enabled()
 
@@ -104,7 +128,9 @@ def few_processes(folder, ray):
     each = contract("job", "touch {item}", ["{item}"], each=[f"f{n}" for n in range(500)])
     report = Folder(folder / "many").run(each, jobs=8, ray=ray, observer=lambda *_: counts.append(len(psutil.pids())))
     assert report.status == "completed"
-    assert len(processes("ray::")) <= 2 and max(counts) < 100, (processes(), max(counts))
+    assert max(counts) < 100
+    until(lambda: not processes("ray::_Actor"))  # Ray kills it in its own time.
+    assert len(processes("ray::")) <= 2, processes()
 
 
 def on_local(folder):
@@ -122,6 +148,7 @@ def on_local(folder):
 
         all_at_once_then_killed(folder, "local")
         cancelled(folder, "local")
+        asyncio.run(closed_while_reserving())
         few_processes(folder, "local")
         assert ray.is_initialized()
         assert not ray.get_runtime_context().runtime_env.get("working_dir")

@@ -129,7 +129,13 @@ def secret_live_and_cancelled(cluster):
     )
     driver = cluster.start(project, "run", plan, "-j", "4", "--ray", ADDRESS, "--accept-grants", WORD=SECRET)
     until(lambda: sum(len(worker.running("sleep 999")) for worker in cluster.workers) == 3)
-    live = until(lambda: livelogs.read_live(runs(project.path)[0], "slow:b"))
+
+    def shown(item):
+        return livelogs.read_live(runs(project.path)[0], f"slow:{item}") or b""
+
+    # The first look may have come between two writes. After the last, no file moves under the search below.
+    until(lambda: all(b"\n900\n" in shown(item) for item in "abc"))
+    live = shown("b")
     assert live.startswith(b"key ") and b" b\n1\n" in live and SECRET.encode() not in live
     stores = [store for worker in cluster.workers for store in plasma_of(worker)]
     assert stores
