@@ -1,5 +1,6 @@
 """The command line. Start-up time counts, so a command imports what it needs when it runs."""
 
+import atexit
 import gc
 import os
 import signal
@@ -13,6 +14,9 @@ def main() -> NoReturn:
     # Or pydantic would read the metadata of every installed package, in search of plugins.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Python drops its handlers as it exits, and a repeated signal would then take the place of the exit status.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        atexit.register(signal.signal, number, signal.SIG_IGN)
     try:
         from .app import invoke
 

@@ -194,6 +194,22 @@ def test_a_signal_cancels_the_run_and_still_reports(project, number):
     assert children and psutil.wait_procs(children, timeout=PATIENCE)[1] == []
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_that_comes_as_the_interpreter_exits_changes_no_status(number):
+    script = f"""
+import os
+from mea.runtime.cli import main
+class Late:
+    def __del__(self, kill=os.kill, write=os.write, pid=os.getpid()):
+        kill(pid, {number:d})
+        write(1, b"sent")
+os.late = Late()
+main()
+"""
+    done = subprocess.run([sys.executable, "-c", script, "--version"], capture_output=True)
+    assert (done.returncode, done.stdout[-4:], done.stderr) == (0, b"sent", b"")
+
+
 def test_the_live_view_shows_each_phase_and_failures(project, tmp_path):
     go = Signal(tmp_path / "signal")
     working = contract("working", go.wait, mounts=go.mounts)
