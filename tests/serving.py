@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import socket
 import subprocess
 
 import httpx
@@ -16,10 +17,14 @@ _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", 
 
 
 class Service:
-    def __init__(self, folder, *flags, token=TOKEN, **environ):
+    def __init__(self, folder, *flags, token=TOKEN, port=None, **environ):
         self._command = [*MEA, "serve", *map(str, flags)]
         self._folder, self._environ = folder, os.environ | {"MEA_TOKEN": token} | environ
-        self.port = 0
+        # Bound but not listening, it lets the service listen there, and keeps the port from others during a restart.
+        self._claim = socket.socket()
+        self._claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._claim.bind(("127.0.0.1", 0))
+        self.port = self._claim.getsockname()[1] if port is None else port
         self.start()
 
     def start(self):
@@ -51,6 +56,7 @@ class Service:
                 self.client.post(f"/api/runs/{run['run_id']}/cancel")
         self.client.close()
         self.kill()
+        self._claim.close()
 
     def get(self, path, code=200, **params):
         response = self.client.get(f"/api/{path}", params=params)

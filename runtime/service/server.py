@@ -36,6 +36,8 @@ class Server(uvicorn.Server):
             access_log=False,
             server_header=False,
             proxy_headers=False,
+            # Longer than clients and proxies keep an idle connection, or a request could meet its closing.
+            timeout_keep_alive=125,
             timeout_graceful_shutdown=5,
         )
         super().__init__(config)

@@ -1,8 +1,12 @@
+import contextlib
 import json
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 
+import httpx
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -111,6 +115,14 @@ def test_a_stopped_service_ends_its_streams_and_leaves_its_runs_going(service, g
     assert service.process.wait() == 0
     gate.give()
     until((project / "held").exists)
+
+
+def test_an_idle_connection_outlasts_the_clients_use_of_it(project):
+    with Service(project, port=0) as service, contextlib.closing(HTTPConnection("127.0.0.1", service.port)) as idle:
+        for pause in (httpx.Limits().keepalive_expiry + 0.5, 0):
+            idle.request("GET", "/healthz")
+            assert idle.getresponse().read()
+            time.sleep(pause)
 
 
 def test_a_batch_and_runs_of_the_command_line_are_listed_in_pages(service, project):
