@@ -39,6 +39,15 @@ def _sizes(path: str) -> tuple[int, int] | None:
     return sum(size for shared, size in found if not shared), sum(size for shared, size in found if shared)
 
 
+def _share(folder: str) -> tuple[int, int]:
+    """A process that has gone has no status either; one that hides its maps still has."""
+    return _sizes(f"{folder}/smaps_rollup") or _sizes(f"{folder}/status") or (0, 0)
+
+
+def _total(shares: list[tuple[int, int]], files: int) -> int:
+    return sum(own for own, _ in shares) + max(files, sum(shared for _, shared in shares))
+
+
 def _deleted(folders: Iterable[str]) -> Iterator[tuple[str, os.stat_result]]:
     for folder in folders:
         with contextlib.suppress(OSError):
@@ -95,8 +104,7 @@ class Watchdog:
         rough = files + sum(map(sum, quick.values()))
         if rough <= min(self._limit, self._rough * 1.1):
             return min(rough, self._mapped)
-        # A process that has gone since has no status either; one that hides its maps still has.
-        true = [_sizes(f"{folder}/smaps_rollup") or _sizes(f"{folder}/status") or (0, 0) for folder in folders]
-        self._rough = rough
-        self._mapped = sum(own for own, _ in true) + max(files, sum(shared for _, shared in true))
+        self._rough, self._mapped = rough, _total(shares := list(map(_share, folders)), files)
+        if self._mapped > self._limit:  # A process that ended once it was read has left its share to later ones.
+            self._mapped = _total(list(map(min, shares, map(_share, folders))), files)
         return self._mapped

@@ -1,8 +1,13 @@
 import os
+import signal
+import subprocess
+import sys
 
 import users
+from mea.sandbox import watchdog
 from mea.sandbox.limits import GIB, DiskWatch, machine, resolve
 from mea.sandbox.protocol import Bind, Limits
+from waiting import until
 
 WATCHED = """
 import os, pathlib, sys
@@ -37,6 +42,27 @@ def test_a_large_limit_notices_a_filling_disk_without_a_first_walk(tmp_path, mon
         file.truncate(11 * GIB)
     free[0] -= 11 * GIB
     assert watch.exceeded(final=True)
+
+
+def test_memory_that_passes_to_the_last_of_its_sharers_is_counted_once(monkeypatch):
+    """Each process ends just after it was read, so the next has a larger share."""
+    script = "import os; data = b'x' * (50 << 20); os.fork(); os.fork(); os.write(1, b'%d\\n' % os.getpid()); input()"
+    read = watchdog._sizes
+
+    def read_and_end(path):
+        found = read(path)
+        if path.endswith("smaps_rollup") and len(living) > 1 and (pid := int(path.split("/")[2])) in living:
+            living.remove(pid)
+            os.kill(pid, signal.SIGKILL)
+            until(lambda: read(f"/proc/{living[0]}/smaps_rollup")[0] >= (50 << 20) // len(living))
+        return found
+
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as family:
+        living = [int(family.stdout.readline()) for _ in range(4)]
+        monkeypatch.setattr(watchdog, "_sizes", read_and_end)
+        found = watchdog.Watchdog(-1, (), 90 << 20)._memory([f"/proc/{pid}" for pid in living], 0)
+        os.kill(living[0], signal.SIGKILL)
+    assert 45 << 20 < found < 90 << 20
 
 
 def test_an_ordinary_user_is_held_to_the_limits(tmp_path):
