@@ -3,7 +3,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -79,6 +81,15 @@ def default_sandbox(tmp_path_factory):
     sandbox = open_sandbox("bwrap", tmp_path_factory.mktemp("probe"), str(tmp_path_factory.mktemp("project")))
     sandbox.close()
     return sandbox
+
+
+@pytest.fixture
+def skip_time(monkeypatch):
+    """Moves the launches' clock on by some seconds, so that no short timeout has to outlast their work."""
+    skipped = []
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(skipped), thread_time=time.thread_time)
+    monkeypatch.setattr("mea.sandbox.conversation.time", clock)
+    return skipped.append
 
 
 @pytest.fixture

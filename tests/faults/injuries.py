@@ -5,16 +5,19 @@ import itertools
 import os
 import signal
 import threading
-import time
+from dataclasses import replace
 
 import psutil
 from trial import AUDIT_MARK
 
+from clusters import running
 from histories import read_lines
 from mea.runtime import events
 from mea.runtime.fold import IllegalMoveError
 from mea.runtime.folder import transaction
 from mea.runtime.ledger import Ledger
+from mea.runtime.worker import Worker
+from waiting import until
 
 _TRANSACTION_STEPS = 14
 
@@ -67,8 +70,9 @@ class Injury:
 
 
 class Kill(Injury):
-    def die(self, say):
-        say()
+    """It says nothing, since the driver could finish between the word and the signal. Its exit status tells."""
+
+    def die(self):
         os.kill(os.getpid(), signal.SIGKILL)
 
     def was_detected(self, trial, ending):
@@ -85,10 +89,10 @@ class KillAtTransition(Kill):
         def strike(ledger):
             # With the event on disk in one sweep through the run, and perhaps not in the next.
             if self.turn // self.norm.events % 2 == 0:
-                threading.Thread(target=lambda: (ledger.synced().result(), self.die(say))).start()
+                threading.Thread(target=lambda: (ledger.synced().result(), self.die())).start()
                 with ledger.together():
                     ledger.together().wait(0.2)
-            self.die(say)
+            self.die()
 
         at_event(self.turn * 37 % self.norm.events + 1, strike)
 
@@ -97,14 +101,14 @@ class KillAtRandom(Kill):
     name, weight = "SIGKILL at a random time", 3
 
     def arm(self, trial, say):
-        threading.Timer(self.chance.uniform(0, self.norm.seconds), self.die, [say]).start()
+        threading.Timer(self.chance.uniform(0, self.norm.seconds), self.die).start()
 
 
 class KillInApply(Kill):
     name = "SIGKILL during apply"
 
     def arm(self, trial, say):
-        at_transaction_step(self.turn * 5 % _TRANSACTION_STEPS + 1, lambda: self.die(say))
+        at_transaction_step(self.turn * 5 % _TRANSACTION_STEPS + 1, self.die)
 
 
 class KillInUndo(KillInApply):
@@ -135,19 +139,22 @@ class KilledAuditor(Injury):
     name = "a killed Auditor"
 
     def arm(self, trial, say):
-        program = "bwrap" if self.turn % 2 else "/bin/sh"
+        program, work, hunted = "bwrap" if self.turn % 2 else "/bin/sh", Worker.work, []
+
+        def held(worker, job):
+            """The first run of the marked check lasts until it is killed."""
+            if AUDIT_MARK in job.argv[-1] and not hunted:
+                hunted.append(job := replace(job, argv=("/bin/sh", "-c", f"sleep 99; {job.argv[-1]}")))
+                threading.Thread(target=hunt, daemon=True).start()
+            return work(worker, job)
 
         def hunt():
-            while True:
-                for child in psutil.Process().children(recursive=True):
-                    with contextlib.suppress(psutil.Error):
-                        words = child.cmdline()
-                        if words[:1] == [program] and AUDIT_MARK in words[-1]:
-                            child.kill()
-                            return say()
-                time.sleep(0.002)
+            (sleeper,) = until(lambda: running(psutil.Process().children(recursive=True), "sleep 99"))
+            victim = running(sleeper.parents(), program)[-1 if program == "bwrap" else 0]
+            say()
+            victim.kill()
 
-        threading.Thread(target=hunt, daemon=True).start()
+        Worker.work = held
 
     def was_detected(self, trial, ending):
         found = (line.event for line in read_lines(trial.run_folder().ledger))

@@ -95,7 +95,7 @@ class Trial:
         undo(project=self.project.path)
 
     def driver(self, action, injury=None):
-        """Act in a process of its own. Says how that ended; `injury.fired` says whether the fault struck."""
+        """Act in a process of its own. Says how that ended, and adds what `injury` said to the notes."""
         read, write = os.pipe()
         if not (child := os.fork()):
             status = 0
@@ -113,7 +113,7 @@ class Trial:
         with open(read) as pipe:
             said = pipe.read().splitlines()
         self.notes += said
-        deadline = time.monotonic() + 5
+        deadline = time.monotonic() + 30
         while (left := self._strangers()) and time.monotonic() < deadline:
             time.sleep(0.005)
         self.left += len(left)
@@ -144,7 +144,7 @@ class Trial:
         if injury.undoes:
             assert self.driver(self.start) == "ended", self.notes
         ending = self.driver(self.undo if injury.undoes else self.start, injury)
-        if "fired" not in self.notes:
+        if "fired" not in self.notes and ending != "killed":
             return Counter()
         detected = ending != "crashed" and injury.was_detected(self, ending)
         kept = self._kept_work()

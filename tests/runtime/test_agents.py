@@ -65,9 +65,9 @@ def test_a_repair_starts_from_the_failed_branch_with_the_evidence_and_a_stronger
 
 
 @pytest.mark.parametrize(("command", "status"), [("touch f", "verified"), ("true", "failed")])
-def test_an_agent_that_times_out_is_audited_unless_it_changed_nothing(run, command, status):
-    team = Team(executor=lambda _data, talk: Stall() if talk.results else Run(command))
-    report = run(team, goal("g", "", "f", timeout=1.5, attempts=1))
+def test_an_agent_that_times_out_is_audited_unless_it_changed_nothing(run, skip_time, command, status):
+    team = Team(executor=lambda _data, talk: (skip_time(600) or Stall()) if talk.results else Run(command))
+    report = run(team, goal("g", "", "f", timeout=600, attempts=1))
     assert statuses(report) == {"g": status} and report.contracts[0].attempts[0].agent_ending == "timed_out"
 
 

@@ -171,12 +171,14 @@ def test_a_manager_that_repeats_itself_is_warned_and_then_stopped(run):
     assert "repeats try1" in rejections(team)[0] and "new approach" in team.briefs["manager"][-1]["warning"]
 
 
-def test_damage_by_a_round_that_times_out_is_not_completed(project, run):
+def test_damage_by_a_round_that_times_out_is_not_completed(project, run, skip_time):
     def executor(data, talk):
-        return obedient(data, talk) if data["contract"]["id"] == "make-a" else Stall() if talk.results else Run(": > a")
+        if data["contract"]["id"] == "make-a":
+            return obedient(data, talk)
+        return (skip_time(600) or Stall()) if talk.results else Run(": > a")
 
     team = Team([execute(MAKE_A, requirements=[A]), execute(order("polish", "", "a", "true", "a")), DONE], executor)
-    report = run(team, defaults={"timeout": 1.5, "attempts": 1})
+    report = run(team, defaults={"timeout": 600, "attempts": 1})
     assert report.status == "blocked" and "polish did not land" in report.reason and project.read("a") == "1\n"
 
 

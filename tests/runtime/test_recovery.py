@@ -275,11 +275,17 @@ def test_scratch_does_not_grow_with_finished_contracts(project, mea_home, snapsh
     assert sizes[0] < 10 and list(mea_home.glob("projects/*/snapshots/scratch/*")) == []
 
 
-def test_three_hundred_flaky_checks_evict_no_one(project):
-    """Each check fails on about one run in a hundred. A failed audit uses an attempt, so each has several."""
-    flaky = "test $(od -An -N2 -tu2 /dev/urandom) -ge 655 # {}"
-    report = project.run(*(contract(f"c{n}", f"touch f{n}", f"f{n}", flaky.format(n), attempts=5) for n in range(300)))
-    assert report.status == "completed" and set(report.reruns) <= {"audit"}
+def test_three_hundred_flaky_checks_evict_no_one(project, signal):
+    """Every hundredth check to run fails. A failed audit uses an attempt, so each has several."""
+    os.mkfifo(lots := signal.folder / "lots")
+    flaky = f"test $(head -c 1 {lots}) = . # {{}}"
+    work = [
+        contract(f"c{n}", f"touch f{n}", f"f{n}", flaky.format(n), attempts=5, mounts=signal.mounts) for n in range(300)
+    ]
+    with lots.open("r+b", buffering=0) as pipe:
+        pipe.write((b"." * 99 + b"x") * 40)
+        report = project.run(*work)
+    assert report.status == "completed" and set(report.reruns) <= {"audit"} and report.flaky
     assert [count for _, count in report.progress] == sorted(count for _, count in report.progress)
 
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -12,7 +14,10 @@ from mea.runtime import Contract, MeaError, Plan, run, run_async
 from mea.runtime.home import find_run
 from mea.runtime.ledger import read_state
 from mea.runtime.reports.report import load_report
+from mea.sandbox.conformance import processes_with
+from outside import Outside
 from projects import Signal, contract, on_disk, statuses, when
+from waiting import until
 
 
 def evidence(project, command):
@@ -38,9 +43,15 @@ def test_the_python_api_takes_models_and_gives_a_typed_report(project):
     assert report == load_report(find_run(None, project.path))
 
 
-def test_contracts_overlap_up_to_the_number_of_jobs(project):
-    report = project.run(*(contract(f"c{n}", "sleep 0.4") for n in range(8)), jobs=4)
-    spans = [c.attempts[0] for c in report.contracts]
+def test_contracts_overlap_up_to_the_number_of_jobs(project, signal):
+    marks = [uuid.uuid4().hex for _ in range(8)]
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(project.run, *(after(signal, mark, f"sleep 0.1 # {mark}") for mark in marks), jobs=4)
+        try:
+            until(lambda: sum(bool(processes_with(mark)) for mark in marks) >= 4)
+        finally:
+            signal.give()
+    spans = [c.attempts[0] for c in running.result().contracts]
     assert max(sum(other.started <= span.started < other.finished for other in spans) for span in spans) == 4
 
 
@@ -196,10 +207,17 @@ def test_bisection_finds_the_bad_ones_in_a_batch(project):
     assert "guard" in report.contract("c7").reason and len(os.listdir(project)) == 28
 
 
-def test_sound_work_shares_guard_runs(project, signal):
+@pytest.mark.needs("curl")
+def test_sound_work_shares_guard_runs(project):
+    def observer(state, _lines):
+        if len(state.with_status("observed", "verified")) == len(work):
+            outside.log.append(("POST", "audited", ""))
+
     work = [contract(f"c{n}", f"touch f{n}", f"f{n}") for n in range(40)]
-    assert project.run(*work, guards=["sleep 0.5"]).status == "completed"
-    assert len(evidence(project, "sleep 0.5")) < 15
+    with Outside() as outside:
+        slow = f'test -z "$(ls)" || until {outside.curl("GET", "audited")}; do sleep 0.05; done'
+        report = project.run(*work, guards=[{"run": slow, "network": [outside.host]}], observer=observer)
+    assert report.status == "completed" and len(evidence(project, slow)) < 15
 
 
 def test_the_gate_takes_out_a_landing_that_broke_an_undeclared_read(project):

@@ -174,10 +174,15 @@ def test_no_descriptor_leaks_on_success_or_failure(sandbox, tmp_path):
             with pytest.raises(SandboxError):
                 sandbox.run(shell(":", Bind(str(tmp_path / "missing"), "/tmp/x")))
         assert sandbox.run(shell(":")).exit_code == 0
+
+    def count():
         launcher = psutil.Process(sandbox._launcher.process.pid)
         return sum(process.num_fds() for process in (psutil.Process(), launcher, *launcher.children()))
 
-    assert batch() >= batch()
+    batch()
+    before = count()
+    batch()
+    until(lambda: count() <= before)  # A lane that has failed is closed by its own thread.
 
 
 def test_a_mount_point_of_one_launch_is_not_in_the_next(sandbox, tmp_path):
