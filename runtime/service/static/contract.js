@@ -104,13 +104,15 @@ export function contractDrawer(run) {
   const dialog = h("dialog.drawer", { "aria-label": "Contract", onclose, onclick }, h("div", header, body));
 
   async function show(position) {
-    if (position !== shown) showBody(null, null);
+    const isNew = position !== shown;
+    if (isNew) showBody(null, null);
     shown = position;
     if (position === null) return dialog.close();
     const row = run.overview.rows[position];
     showTitle(row?.id ?? "No such contract", row?.status);
     if (!dialog.isConnected) document.body.append(dialog);
-    if (!dialog.open) dialog.showModal();
+    // The event of a closing comes a frame late, and a refresh in between must not undo it.
+    if (isNew && !dialog.open) dialog.showModal();
     const found = await run.read(`contract?position=${position}`).then(
       (detail) => [detail, null],
       (error) => [null, error.message],
