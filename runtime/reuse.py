@@ -65,9 +65,8 @@ class Reuse:
         if not _is_sealed(contract):
             return None
         self._asked.add(contract.id)
-        key = self._key(
-            state, contract, scope, view.tree
-        )  # In any case, to know the mounts as they are before it runs.
+        # Even without reuse, to know the mounts as they are before it runs.
+        key = self._key(state, contract, scope, view.tree)
         if not state.options.reuse or len(state.contracts[contract.id].attempts) > 1:
             return None
         with contextlib.suppress(sqlite3.Error, msgspec.DecodeError):

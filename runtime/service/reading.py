@@ -67,7 +67,8 @@ class Reading:
         from ..plans.outline import outline
         from ..terms import restored_plan
 
-        found, at = outline(restored_plan(self.state)[1]), self.positions
+        plan, items = restored_plan(self.state)
+        found, at = outline(items, plan.setup), self.positions
         waits = {step.id: step.waits for step in found.contracts}
         return {
             "waits": [[{"on": at[w.on], "kind": w.kind, "reason": w.reason} for w in waits[name]] for name in at],
