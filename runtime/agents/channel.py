@@ -148,7 +148,9 @@ class Running:
                 return 0, None, b""
             connection.request("POST", self._model.path + path, body, dict(headers))
             with connection.getresponse() as response:
-                return response.status, retry_after(response.getheader("retry-after")), response.read(TEXT_LIMIT)
+                answer = response.status, retry_after(response.getheader("retry-after")), response.read(TEXT_LIMIT)
+            # If this very answer ended the session, acting on it would race with the sandbox's death.
+            return (0, None, b"") if self._halt.is_set else answer
         except (OSError, http.client.HTTPException):
             return 0, None, b""
         finally:

@@ -86,6 +86,10 @@ class Meter:
             self.overspent = "it had no budget left"
             halt()
 
+    def has_halted(self) -> bool:
+        """A sandbox takes a moment to die, and its agent would use that for more calls."""
+        return bool(self.overspent) or self._gave_up
+
     def tap(self, method: str, path: str, status: int, headers: Mapping[str, str]) -> "_Call":
         # Agents also probe other paths, where a failure means nothing.
         counts = method == "POST" and path.partition("?")[0].endswith(MODEL_PATHS)

@@ -125,7 +125,9 @@ def run_agent(
 def _handles(request: AgentRequest, meter: Meter) -> tuple[Handle, ...]:
     if not (access := request.access):
         return request.handles
-    model = Handle(_HANDLE, access.key or "", access.upstream, access.header, access.prefix, meter.tap)
+    model = Handle(
+        _HANDLE, access.key or "", access.upstream, access.header, access.prefix, meter.tap, meter.has_halted
+    )
     return (model, *request.handles)
 
 

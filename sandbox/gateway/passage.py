@@ -48,6 +48,8 @@ class Handle:
     header: str = "Authorization"
     prefix: str = "Bearer "
     tap: Tap | None = None
+    is_withdrawn: Callable[[], bool] | None = None
+    """Asked before each request, on the gateway's thread."""
 
 
 class Passage:

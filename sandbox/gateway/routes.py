@@ -108,6 +108,8 @@ class Routes:
         upstream = httpx.URL(handle.upstream)
         if not _is_below(request.target, upstream.raw_path) or request.method in (b"CONNECT", b"TRACE"):
             raise AnswerError(403, f"{handle.name} is only for requests below {handle.upstream}")
+        if handle.is_withdrawn and handle.is_withdrawn():
+            raise AnswerError(403, f"{handle.name} may no longer be used")
         try:
             response = await self._send(handle, upstream, client, request)
         except _UNREACHABLE as error:

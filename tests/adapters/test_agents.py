@@ -3,6 +3,8 @@
 import contextlib
 import json
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -11,6 +13,7 @@ from mea.adapters.protocol import ENTER, McpServer
 from mea.runtime.agents.text import TRAJECTORY_LIMIT
 from mea.sandbox.protocol import Stop
 from scripted import CACHED, INPUT, KEY, OUTPUT, Call, Model, Refuse, Reply, Run, Say, Stall, Status, steps
+from waiting import until
 
 OPENCODE_ACP = """
 export OPENCODE_DISABLE_MODELS_FETCH=1 OPENCODE_DISABLE_DEFAULT_PLUGINS=1 OPENCODE_DISABLE_PROJECT_CONFIG=1
@@ -218,7 +221,15 @@ def test_a_refusal(bench, agent):
 
 
 @every_agent
-def test_a_limit_on_tokens_ends_the_session(bench, agent):
-    with Model(lambda talk: Run(f"echo {len(talk.results)}")) as model:
+def test_a_limit_on_tokens_ends_the_session_however_long_its_sandbox_takes_to_die(bench, agent, monkeypatch):
+    def slow_to_end(launch, halt, run=bench.sandbox.run):
+        with contextlib.closing(Stop()) as late, ThreadPoolExecutor(1) as thread:
+            thread.submit(lambda: (until(lambda: halt.is_set), time.sleep(1), late.set()))
+            return run(launch, late)
+
+    monkeypatch.setattr(bench.sandbox, "run", slow_to_end)
+    with Model(lambda talk: Run(f"touch {len(talk.results)}")) as model:
         result = bench.run(settings(model, agent), max_tokens=INPUT + OUTPUT)
+    # A program can begin one more call before the gateway has seen the end of the stream that it acted on.
     assert result.ending == "over_budget" and 2 <= result.usage.calls <= 3
+    assert not agent.startswith("builtin") or bench.listing() == ["0"]
