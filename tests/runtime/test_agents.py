@@ -168,12 +168,7 @@ def test_a_bad_key_stops_the_run_and_blames_no_work(project, run):
 
 def test_a_budget_stops_the_run_with_its_progress_kept(project, run):
     work = [goal(f"g{n}", f"echo {n} >> f", "f") for n in range(5)]
-    # The third overspends with its first call. Its command must not race with the halt that follows.
-    stalls = [Run("sleep 999")]
-    team = Team(
-        executor=lambda data, talk: stalls.pop() if stalls and "echo 2" in talk.prompt else obedient(data, talk)
-    )
-    report = run(team, *work, plan={"budget": {"tokens": 520}})
+    report = run(Team(), *work, plan={"budget": {"tokens": 520}})
     assert (report.status, report.applied, project.read("f")) == (
         "stopped",
         True,
