@@ -129,6 +129,7 @@ class Dispatcher:
             lost = any(past.failure and past.failure.cause == "conflict" for past in record.attempts)
             self._queue.retry(name, alone=lost)
         else:
+            self._queued.remove(name)  # It is open again if the Manager takes out what it stood on.
             self._block(self._queue.finish(name, ok=record.status == "verified"))
             self._stop_if_hopeless(record.terms.group)
         free_place()

@@ -391,3 +391,11 @@ def test_only_work_that_the_last_audit_refuted_can_be_dropped_with_its_checks(pr
     again = execute(MAKE_A, drop=["wrong"])
     team = Team([execute(wrong, requirements=[A]), again, DONE, again, DONE])
     assert (run(team).status, project.read("a")) == ("completed", "1\n") and "which wrong is not" in rejections(team)[0]
+
+
+def test_work_that_goes_with_dropped_work_runs_again_before_what_needs_it(project, run):
+    wrong = order("wrong", ": > a", "a", "test -e a", "a")
+    beside = execute(MAKE_B | {"reads": ["a"]}, requirements=[B], later=["a"])
+    mend = execute(MAKE_A | {"needs": ["make-b"]}, drop=["wrong"])
+    report = run(Team([execute(wrong, requirements=[A]), DONE, beside, mend, DONE]))
+    assert (report.status, project.read("a"), project.read("b")) == ("completed", "1\n", "1\n")
