@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
 import msgspec
 from msgspec.structs import asdict
@@ -16,6 +16,7 @@ from .home import RunFolder
 
 if TYPE_CHECKING:
     from .context import Context
+    from .state import State
 
 
 class _Message(Data, tag_field="type"):
@@ -58,14 +59,20 @@ def waiting(folder: RunFolder) -> Iterator[tuple[Path, Message]]:
             yield path, msgspec.json.decode(path.read_bytes(), type=Message)
 
 
+def _amends(message: Message, state: "State") -> TypeGuard[Amend]:
+    """A person may send one twice, and a driver may have died between recording one and removing its file."""
+    return isinstance(message, Amend) and state.task is not None and state.task.amendments[-1:] != [message.text]
+
+
 async def take_answers(folder: RunFolder, context: "Context") -> bool:
     """Record the answers that have come. Returns whether a message waits that the work must stop for."""
     stop = False
     for path, message in waiting(folder):
-        if not isinstance(message, Answer):
+        if isinstance(message, Cancel) or _amends(message, context.state):
             stop = True
             continue
-        if any(asked.question == message.question for asked in context.state.open_questions()):
+        asked = (one.question for one in context.state.open_questions())
+        if isinstance(message, Answer) and message.question in asked:
             context.record(Answered(tree=context.state.head, **asdict(message)))
             await context.synced()
             context.changed.set()
@@ -78,8 +85,7 @@ async def take(folder: RunFolder, context: "Context") -> bool:
     cancel, state = False, context.state
     for path, message in waiting(folder) if await take_answers(folder, context) else ():
         cancel = cancel or isinstance(message, Cancel)
-        # A driver may have died between recording an amendment and removing its file.
-        if isinstance(message, Amend) and state.task and state.task.amendments[-1:] != [message.text]:
+        if _amends(message, state):
             context.record(Amended(tree=state.head, goal=state.goal + 1, text=message.text))
             await context.synced()
         if not isinstance(message, Answer):

@@ -19,6 +19,7 @@ from tasks import DONE, Team, agents, audit, execute, obedient, order, requireme
 
 A, B = requirement("a", "$ test -s a"), requirement("b", "$ test -s b")
 MAKE_A, MAKE_B = (order(f"make-{name}", f"echo 1 >> {name}", name, f"test -s {name}", name) for name in "ab")
+STOP = {"action": "blocked", "reason": "no"}
 
 
 @pytest.fixture
@@ -399,3 +400,14 @@ def test_work_that_goes_with_dropped_work_runs_again_before_what_needs_it(projec
     mend = execute(MAKE_A | {"needs": ["make-b"]}, drop=["wrong"])
     report = run(Team([execute(wrong, requirements=[A]), DONE, beside, mend, DONE]))
     assert (report.status, project.read("a"), project.read("b")) == ("completed", "1\n", "1\n")
+
+
+def test_an_amendment_that_is_sent_twice_leaves_the_work_for_it_running(project, run):
+    def executor(data, talk):
+        if not talk.results:
+            amend("Only a.", project=project.path)
+        return obedient(data, talk)
+
+    run(Team([STOP, execute(MAKE_A, requirements=[A]), DONE], executor))
+    report = amend("Only a.", project=project.path)
+    assert (report.status, report.amendments, report.reruns) == ("completed", ["Only a."], {})
