@@ -39,7 +39,9 @@ class Resumption:
         return self.failed or bool(self.repeat)
 
     def _is_unfinished(self, state: State) -> bool:
-        return self.purpose is None and not (self.retries or self.amended) and state.status in ("running", "blocked")
+        # A session that only reports the Manager's `blocked` has done all that it was for.
+        blocked = state.status == "blocked" and not (state.task and state.task.reason == state.reason)
+        return self.purpose is None and not (self.retries or self.amended) and (blocked or state.status == "running")
 
     def purpose_for(self, state: State) -> Purpose:
         return self.purpose or (state.purpose if self._is_unfinished(state) else "run")
@@ -94,7 +96,8 @@ class Resumption:
             return state.status != "completed"
         if state.undone and state.status == "cancelled":
             raise MeaError(f"Run {run} was undone. `mea apply` applies it again, and `mea resume --failed` goes on.")
-        return state.status not in ("completed", "failed") or bool(state.with_status(*OPEN))
+        undecided = state.task and not state.task.verdict
+        return state.status not in ("completed", "failed") or bool(undecided or state.with_status(*OPEN))
 
 
 def retries(state: State, rules: Rules, how: Resumption) -> tuple[list[str], list[str]]:

@@ -9,12 +9,12 @@ import pytest
 
 import isolated
 from commandline import document, mea
-from mea.runtime import amend, answer, resume, run_async
+from mea.runtime import MeaError, amend, answer, apply, resume, run_async
 from mea.runtime.home import find_run
 from mea.runtime.ledger import read_state
 from mea.sandbox.conformance import processes_with
 from projects import Folder, Signal, contract, statuses, when
-from scripted import INPUT, KEY, KEY_ENV, Model, Run, Say, Stall
+from scripted import INPUT, KEY, KEY_ENV, Model, Run, Say, Stall, Status
 from tasks import DONE, Team, agents, audit, execute, obedient, order, requirement, thorough
 
 A, B = requirement("a", "$ test -s a"), requirement("b", "$ test -s b")
@@ -411,3 +411,17 @@ def test_an_amendment_that_is_sent_twice_leaves_the_work_for_it_running(project,
     run(Team([STOP, execute(MAKE_A, requirements=[A]), DONE], executor))
     report = amend("Only a.", project=project.path)
     assert (report.status, report.amendments, report.reruns) == ("completed", ["Only a."], {})
+
+
+def test_a_task_whose_first_model_call_fails_can_be_resumed(project, run):
+    team = Team([Status(401)])
+    with pytest.raises(MeaError, match="`mea resume` goes on"):
+        run(team)
+    team.roles["manager"] = [execute(MAKE_A, requirements=[A]), DONE]
+    assert (resume(project=project.path).status, project.read("a")) == ("completed", "1\n")
+
+
+def test_a_blocked_task_goes_on_after_its_work_was_applied_by_hand(project, serve):
+    team = Team([execute(MAKE_A, requirements=[A]), STOP, DONE])
+    assert project.run(plan={"task": "Make a.", "agents": serve(team)}, apply=False).status == "blocked"
+    assert apply(project=project.path).applied and resume(project=project.path).status == "completed"
