@@ -14,7 +14,7 @@ from .errors import MeaError
 from .events import Options, Purpose, Survey
 from .ledger import digest
 from .retry import is_unrepeatable
-from .state import OPEN, State
+from .state import OPEN, Record, State
 
 
 @dataclass(frozen=True)
@@ -103,15 +103,29 @@ class Resumption:
 def retries(state: State, rules: Rules, how: Resumption) -> tuple[list[str], list[str]]:
     """The contracts that get another turn, and those of them that are run whatever they did before."""
     retry = []
-    for record in state.with_status("failed", "inconclusive", "blocked", "cancelled") if how.retries else ():
+    for record in _still_wanted(state) if how.retries else ():
         name = record.terms.id
-        if state.task and name in state.task.dropped:
-            continue
         effect = record.standing_effect() if is_unrepeatable(rules.contracts[name]) else None
         # One whose outcome is unknown is inquired into again. One that is known to have run needs `repeat`.
         if name in how.repeat or record.status == "blocked" or (how.failed and not (effect and effect.known)):
             retry.append(name)
     return retry, [name for name in how.repeat if name in retry]
+
+
+def _still_wanted(state: State) -> list[Record]:
+    """What did not land, but for the Manager's contracts that were dropped, replaced, or meant for an earlier goal."""
+    ended = state.with_status("failed", "inconclusive", "blocked", "cancelled")
+    if not (task := state.task):
+        return ended
+    from .roles.standing import unresolved
+
+    owed = {record.terms.id for record in unresolved(state)}
+    return [
+        record
+        for record in ended
+        if not (mandate := record.terms.mandate)
+        or (record.terms.id in owed and task.rounds[mandate.round - 1].goal == state.goal)
+    ]
 
 
 def surroundings(root: Path, survey: Survey, rules: Rules) -> str:

@@ -425,3 +425,21 @@ def test_a_blocked_task_goes_on_after_its_work_was_applied_by_hand(project, serv
     team = Team([execute(MAKE_A, requirements=[A]), STOP, DONE])
     assert project.run(plan={"task": "Make a.", "agents": serve(team)}, apply=False).status == "blocked"
     assert apply(project=project.path).applied and resume(project=project.path).status == "completed"
+
+
+def test_the_users_own_contract_gets_another_turn_though_the_manager_dropped_it(project, run):
+    team = Team([execute(MAKE_A, requirements=[A]), DONE | {"drop": ["own"]}, DONE])
+    assert run(team, contract=[contract("own", "cp mine b", "b")]).status == "failed"
+    project.write({"mine": "1"})
+    assert (resume(project=project.path, failed=True).status, project.read("b")) == ("completed", "1")
+
+
+@pytest.mark.parametrize(
+    ("then", "turns"), [(STOP, 2), (execute(MAKE_A), 1), (execute(MAKE_B, requirements=[B], retire=["a"]), 1)]
+)
+def test_a_contract_that_was_replaced_or_amended_away_gets_no_other_turn(project, run, then, turns):
+    first = execute(order("first", "cat mine >> a", "a", "test -s a", "a"), requirements=[A])
+    run(Team([first, STOP, then, STOP]), defaults={"attempts": 1})
+    assert (amend("b instead.", project=project.path) if "retire" in then else resume(project=project.path)).rounds > 2
+    project.write({"mine": "1\n"})
+    assert len(resume(project=project.path, failed=True).contract("first").attempts) == turns
