@@ -6,11 +6,11 @@ from typing import Any
 from ..sandbox.protocol import Outcome
 from ..sandbox.snapshots import Capture, View
 from ..scheduler.placement import UnplaceableError, WorkerLostError
-from .audit import Auditor
+from .audit import Auditor, judges_findings
 from .blame import failure_of
 from .context import Context
 from .effects import approval_for, inquire, review_of
-from .events import Executed, Execution, Failed, Failure, Observed, Skipped, Started
+from .events import Executed, Execution, Expired, Failed, Failure, Observed, Skipped, Started
 from .jobs import execution_of
 from .mergequeue import MergeQueue
 from .plans.models import Contract
@@ -136,6 +136,10 @@ def _observe(context: Context, contract: Contract, current: Attempt, view: View,
         branch = context.views.branch(context.rules.scopes[contract.id], current.base, view, result.capture)
     except WriteSetError as error:
         return Failure(cause="write_set", reason=str(error))
+    # A verdict on an earlier attempt's findings says nothing of these, though the tree is the same.
+    findings = (check.key for check in context.rules.checks_of[contract.id] if judges_findings(check))
+    if earlier := [(key, branch.tree) for key in findings if context.state.holds(key, branch.tree)]:
+        context.record(Expired(tree=context.state.head, evidence=earlier, at=current.began))
     context.record(
         Observed(
             tree=branch.tree,

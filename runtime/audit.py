@@ -136,6 +136,13 @@ class Auditor:
         )
 
 
+def judges_findings(check: BoundCheck) -> bool:
+    """Whether the verdict is about one attempt's report, and not about the tree alone."""
+    return check.judged and check.check.once
+
+
 def _carries(check: BoundCheck) -> bool:
     """Whether a pass holds on every tree on which the contract's own paths are the same."""
-    return check.judged or (check.scope.hermetic and not (check.check.expires or check.check.network))
+    if check.judged:
+        return not judges_findings(check)
+    return check.scope.hermetic and not (check.check.expires or check.check.network)

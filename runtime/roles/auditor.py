@@ -53,7 +53,7 @@ def bind_criteria(
         run=f"{part.replace('_', ' ')}: " + " ".join(criteria),
         timeout=timeout_for(plan, part, owner),
         # Findings tell how the project was. Work that changes it makes them stale, and has broken nothing.
-        once=FINDINGS in criteria,
+        once=FINDINGS in criteria and not scope.writable,
     )
     return BoundCriteria(digest(ascii(definition).encode())[:20], check, owner, scope, criteria, part)
 

@@ -91,12 +91,12 @@ def standings(state: State) -> dict[str, Standing]:
 
 def evidence_of(state: State, record: Record) -> list[Evidence]:
     """The latest pass of each check of a verified contract."""
-    trees = (state.head, record.attempts[-1].branch)
-    passes = (
-        [one for tree in trees for one in state.evidence_for(key, tree) if one.verdict == "pass"]
-        for key in record.terms.checks
-    )
-    return [found[0] for found in passes if found]
+
+    def passes(key: str) -> list[Evidence]:
+        trees = [record.attempts[-1].branch, *([] if key in record.terms.once else [state.head])]
+        return [one for tree in trees for one in state.evidence_for(key, tree) if one.verdict == "pass"]
+
+    return [found[-1] for found in map(passes, record.terms.checks) if found]
 
 
 def facts(state: State) -> Iterator[Known]:

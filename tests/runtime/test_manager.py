@@ -12,6 +12,7 @@ from commandline import document, mea
 from mea.runtime import MeaError, amend, answer, apply, resume, run_async
 from mea.runtime.home import find_run
 from mea.runtime.ledger import read_state
+from mea.runtime.roles.auditor import FINDINGS
 from mea.sandbox.conformance import processes_with
 from projects import Folder, Signal, contract, statuses, when
 from scripted import INPUT, KEY, KEY_ENV, Model, Run, Say, Stall, Status
@@ -443,3 +444,22 @@ def test_a_contract_that_was_replaced_or_amended_away_gets_no_other_turn(project
     assert (amend("b instead.", project=project.path) if "retire" in then else resume(project=project.path)).rounds > 2
     project.write({"mine": "1\n"})
     assert len(resume(project=project.path, failed=True).contract("first").attempts) == turns
+
+
+@pytest.mark.parametrize("edits", [{}, {"mine": ""}])
+def test_findings_that_a_person_refused_do_not_become_facts(project, run, edits):
+    def executor(data, _):
+        return Say("the truth" if "last_attempt_failed" in data else "a falsehood")
+
+    look = order("look", "", serves="a", review="person")
+    run(Team([execute(look, requirements=[requirement("a")]), DONE], executor))
+    project.write(edits)
+    answer("no, that is false", project=project.path)
+    assert [fact.text for fact in answer("yes", project=project.path).facts] == ["the truth"]
+
+
+def test_the_criteria_of_a_change_last_even_if_the_manager_copies_the_one_for_findings(project, run):
+    first = MAKE_A | {"criteria": [FINDINGS, "$ grep -q 1 a"]}
+    spoil = order("spoil", "echo 2 > a", "a", "true", "a")
+    report = run(Team([execute(first, spoil, requirements=[A]), DONE | {"drop": ["spoil"]}]))
+    assert (statuses(report), project.read("a")) == ({"make-a": "verified", "spoil": "failed"}, "1\n")
