@@ -39,7 +39,12 @@ async def drive(context: Context, project: Project, adopt: str | None = None) ->
                     return "waiting", questions[0].text
                 if not stopped and state.with_status(*OPEN) and not (state.task and state.task.verdict == "blocked"):
                     continue  # An answer came in as the dispatcher ended.
-            if await gate(context, auditor) and await _is_concluded(context, auditor):
+            if await gate(context, auditor):
+                try:
+                    if not await _is_concluded(context, auditor):
+                        continue
+                except OutOfBudgetError as error:
+                    stopped = str(error)
                 return await _deliver(context, auditor, project, stopped)
     except OutOfBudgetError as error:
         return "stopped", str(error)

@@ -463,3 +463,11 @@ def test_the_criteria_of_a_change_last_even_if_the_manager_copies_the_one_for_fi
     spoil = order("spoil", "echo 2 > a", "a", "true", "a")
     report = run(Team([execute(first, spoil, requirements=[A]), DONE | {"drop": ["spoil"]}]))
     assert (statuses(report), project.read("a")) == ({"make-a": "verified", "spoil": "failed"}, "1\n")
+
+
+def test_verified_work_is_applied_when_the_budget_runs_out_in_the_last_audit(project, run):
+    team = Team([execute(MAKE_A, requirements=[A]), DONE], auditor=lambda *_: Run("true"))
+    assert (run(team, budget={"tokens": 8 * INPUT}).status, os.listdir(project)) == ("stopped", ["a"])
+    assert team.briefs["auditor"]
+    team.roles["auditor"] = thorough
+    assert (resume(project=project.path, max_tokens=99 * INPUT).status, project.read("a")) == ("completed", "1\n")
