@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pydantic import ValidationError
 
 from ...scheduler.order import CycleError, stable_order
-from ...scheduler.paths import PathSet, escape, literal_start
+from ...scheduler.paths import PathSet, escape, literal_start, overlap
 from ..events import Mandate, Requirement
+from ..folder.ignore import IgnoreRules
 from ..plans.models import Contract, Plan
 from ..plans.rules import problem_with
 from ..state import OPEN, Record, State
@@ -61,6 +62,7 @@ def vet(decision: Decision, state: State, plan: Plan) -> Vetted:
     if decision.action == "execute":
         _require(contracts or state.with_status(*OPEN), "nothing is running, so `execute` needs contracts")
         _check_ids(decision, state, outdated)
+        _refuse_private([contract for contract, _ in contracts], state, plan)
         _refuse_repeats([contract for contract, _ in contracts], state)
         if any(contract.writes or contract.shared for contract, _ in contracts):
             served = {*decision.later, *(name for _, mandate in contracts for name in mandate.serves)}
@@ -153,14 +155,32 @@ def _contract(order: Order, plan: Plan, requirements: Mapping[str, Requirement])
     _require(not (fault := problem_with(contract, plan, PathSet(plan.protect))), f"contract {order.id}{fault}")
     if scope := PathSet(defaults.get("writes", ())):
         for pattern in (*contract.writes, *contract.shared):
-            start = literal_start(pattern)
-            inside = (
-                pattern in scope.patterns
-                or scope.covers_all(start)
-                or (escape(start) == pattern and scope.covers(start))
+            _require(
+                _is_within(pattern, scope),
+                f"contract {order.id} may not write {pattern}: it must stay within {some(scope.patterns)}",
             )
-            _require(inside, f"contract {order.id} may not write {pattern}: it must stay within {some(scope.patterns)}")
     return contract
+
+
+def _is_within(pattern: str, scope: PathSet) -> bool:
+    start = literal_start(pattern)
+    return pattern in scope.patterns or scope.covers_all(start) or (escape(start) == pattern and scope.covers(start))
+
+
+def _refuse_private(contracts: list[Contract], state: State, plan: Plan) -> None:
+    """Ignored files that were imported for the user's own contracts would be shown to any other that names them."""
+    assert plan.task
+    is_ignored = IgnoreRules.from_json(state.survey.rules).names_outright
+    allowed = PathSet(plan.task.defaults.reads if plan.task.defaults else ())
+    own = (record.terms.spec for record in state.contracts.values() if not record.terms.mandate)
+    private = list(filter(is_ignored, {pattern for spec in own for pattern in spec.get("reads", ())}))
+    for contract in contracts:
+        for pattern in filter(is_ignored, contract.reads):
+            _require(
+                _is_within(pattern, allowed) or not any(overlap(pattern, other) for other in private),
+                f"contract {contract.id} may not read {pattern}: "
+                f"of ignored files it may ask for {some(allowed.patterns) or 'none'}",
+            )
 
 
 def _mandate(order: Order, state: State, requirements: Mapping[str, Requirement], number: int) -> Mandate:

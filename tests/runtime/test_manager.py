@@ -471,3 +471,11 @@ def test_verified_work_is_applied_when_the_budget_runs_out_in_the_last_audit(pro
     assert team.briefs["auditor"]
     team.roles["auditor"] = thorough
     assert (resume(project=project.path, max_tokens=99 * INPUT).status, project.read("a")) == ("completed", "1\n")
+
+
+def test_the_manager_cannot_ask_for_an_ignored_file_that_only_the_users_own_contract_reads(project, run):
+    project.commit({".gitignore": "data/\n", "data/secret": "canary", "data/open": "public"})
+    peeks = [execute(order("peek", "cat data/*", reads=[name]), requirements=[A]) for name in ("data/**", "data/open")]
+    team = Team([*peeks, STOP])
+    run(team, contract=[contract("own", "test -s data/secret", reads="data/secret")], defaults={"reads": "data/open"})
+    assert "canary" not in str(team.briefs) and "public" in str(team.briefs) and "data/**" in rejections(team)[0]
