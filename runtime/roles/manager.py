@@ -133,10 +133,18 @@ def last_audit(context: "Context") -> BoundCheck:
     assert task
     requirements = list(task.requirements.values())
     criteria = (*(one.text for one in requirements), WHOLE_REQUEST)
-    bound = bind_criteria(
-        context.rules.plan, None, Scope(declared=PathSet(["**"])), criteria, "auditor", task.amendments
-    )
+    bound = bind_criteria(context.rules.plan, None, _whole_scope(context), criteria, "auditor", task.amendments)
     return replace(bound, optional=frozenset(n for n, one in enumerate(requirements) if not one.hard))
+
+
+def _whole_scope(context: "Context") -> Scope:
+    """The tree, with the mounts and the ignored files that the Manager's landed contracts were given."""
+    task, given = context.rules.plan.task, Scope()
+    if task and task.defaults:
+        landed = (record.terms for record in context.state.with_status("verified") if record.terms.mandate)
+        reads = tuple(pattern for terms in landed for pattern in terms.spec.get("reads", ()))
+        given = context.views.scope(task.defaults.model_copy(update={"reads": reads}))
+    return Scope(declared=PathSet(["**"]), private=given.private, mounts=given.mounts)
 
 
 async def prove_done(context: "Context", auditor: Auditor) -> bool:

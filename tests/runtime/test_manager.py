@@ -479,3 +479,11 @@ def test_the_manager_cannot_ask_for_an_ignored_file_that_only_the_users_own_cont
     team = Team([*peeks, STOP])
     run(team, contract=[contract("own", "test -s data/secret", reads="data/secret")], defaults={"reads": "data/open"})
     assert "canary" not in str(team.briefs) and "public" in str(team.briefs) and "data/**" in rejections(team)[0]
+
+
+def test_the_last_audit_sees_the_data_that_the_work_was_given(project, run, tmp_path):
+    project.commit({".gitignore": "data/\n", "data/in": "1\n", "data/unused": ""})
+    (tmp_path / "table").write_text("1\n")
+    same = requirement("a", f"$ cmp a data/in && cmp a {tmp_path}/table && test ! -e data/unused")
+    team = Team([execute(MAKE_A | {"reads": ["data/in"]}, requirements=[same]), DONE])
+    assert run(team, defaults={"reads": "data/**", "mounts": str(tmp_path / "table")}).status == "completed"
