@@ -439,7 +439,7 @@ class Line(Data, kw_only=True):
     """An event as the ledger holds it."""
 
     id: str
-    """A digest of the event and the session, so that one delivered twice counts once."""
+    """A digest of the event, the session and the goal, so that one delivered twice counts once."""
     parent: str | None
     """The last event about the same contract, or else about the run."""
     role: Role

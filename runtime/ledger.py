@@ -171,7 +171,8 @@ class Ledger:
         if self._error:
             raise self._error
         state = self.state if self._seq else None
-        event_id = digest(b"%d%s" % (state.session if state else 1, encode(event)))
+        # After a resume or an amendment, the same thing may really happen again.
+        event_id = digest(b"%d.%d%s" % (state.session if state else 1, state.goal if state else 1, encode(event)))
         if event_id in self._ids:
             return
         record = state.contracts.get(event.contract) if state and isinstance(event, AttemptEvent) else None

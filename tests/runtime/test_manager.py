@@ -9,7 +9,8 @@ import pytest
 
 import isolated
 from commandline import document, mea
-from mea.runtime import MeaError, amend, answer, apply, resume, run_async
+from mea.runtime import MeaError, amend, answer, apply, inbox, resume, run_async
+from mea.runtime.folder import delivery
 from mea.runtime.home import find_run
 from mea.runtime.ledger import read_state
 from mea.runtime.roles.auditor import FINDINGS
@@ -487,3 +488,16 @@ def test_the_last_audit_sees_the_data_that_the_work_was_given(project, run, tmp_
     same = requirement("a", f"$ cmp a data/in && cmp a {tmp_path}/table && test ! -e data/unused")
     team = Team([execute(MAKE_A | {"reads": ["data/in"]}, requirements=[same]), DONE])
     assert run(team, defaults={"reads": "data/**", "mounts": str(tmp_path / "table")}).status == "completed"
+
+
+def test_an_amendment_during_the_apply_may_lead_to_the_same_tree(project, run, monkeypatch):
+    async def amended_first(context, *more):
+        if not context.state.task.amendments:
+            inbox.post(find_run(None, project.path), inbox.Amend(text="Just so."))
+            await asyncio.Event().wait()
+        await delivery.apply(context, *more)
+
+    monkeypatch.setattr("mea.runtime.driver.apply", amended_first)
+    again = execute(MAKE_A | {"id": "again"}, requirements=[requirement("a")])
+    report = run(Team([execute(MAKE_A, requirements=[A]), DONE, again, DONE]))
+    assert (report.status, project.read("a")) == ("completed", "1\n")
