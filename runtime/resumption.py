@@ -103,7 +103,7 @@ class Resumption:
 def retries(state: State, rules: Rules, how: Resumption) -> tuple[list[str], list[str]]:
     """The contracts that get another turn, and those of them that are run whatever they did before."""
     retry = []
-    for record in _still_wanted(state) if how.retries else ():
+    for record in _still_wanted(state, how.repeat) if how.retries else ():
         name = record.terms.id
         effect = record.standing_effect() if is_unrepeatable(rules.contracts[name]) else None
         # One whose outcome is unknown is inquired into again. One that is known to have run needs `repeat`.
@@ -112,7 +112,7 @@ def retries(state: State, rules: Rules, how: Resumption) -> tuple[list[str], lis
     return retry, [name for name in how.repeat if name in retry]
 
 
-def _still_wanted(state: State) -> list[Record]:
+def _still_wanted(state: State, named: tuple[str, ...]) -> list[Record]:
     """What did not land, but for the Manager's contracts that were dropped, replaced, or meant for an earlier goal."""
     ended = state.with_status("failed", "inconclusive", "blocked", "cancelled")
     if not (task := state.task):
@@ -124,6 +124,7 @@ def _still_wanted(state: State) -> list[Record]:
         record
         for record in ended
         if not (mandate := record.terms.mandate)
+        or record.terms.id in named
         or (record.terms.id in owed and task.rounds[mandate.round - 1].goal == state.goal)
     ]
 

@@ -445,6 +445,7 @@ def test_a_contract_that_was_replaced_or_amended_away_gets_no_other_turn(project
     assert (amend("b instead.", project=project.path) if "retire" in then else resume(project=project.path)).rounds > 2
     project.write({"mine": "1\n"})
     assert len(resume(project=project.path, failed=True).contract("first").attempts) == turns
+    assert resume(project=project.path, repeat="first").contract("first").status == "verified"
 
 
 @pytest.mark.parametrize("edits", [{}, {"mine": ""}])
