@@ -2,11 +2,12 @@
 
 import functools
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ..sandbox.store import EMPTY, Entry
 from ..sandbox.trees import FOLDER, Edits, Trees
-from ..scheduler.paths import PathSet
+from ..scheduler.paths import PathSet, literal_start
+from .folder.ignore import IgnoreRules
 
 _Memo = dict[str, tuple[str, str]]
 """For each folder that a wildcard reaches: the tree last seen there, and what was selected from it."""
@@ -20,6 +21,18 @@ def files(trees: Trees, tree: str, paths: PathSet) -> Iterator[str]:
 def select(trees: Trees, tree: str, paths: PathSet) -> str:
     """`tree` cut down to what `paths` covers, with the folders that lead there."""
     return _select(trees, tree, paths, "")
+
+
+def outright(trees: Trees, tree: str, rules: IgnoreRules, patterns: Iterable[str]) -> PathSet:
+    """Those of the patterns that must mean ignored files, given what `tree` holds."""
+
+    def means_ignored(pattern: str) -> bool:
+        entry = trees.entry(tree, literal_start(pattern))
+        return (
+            rules.names_outright(pattern) if entry is None else entry.is_folder and rules.names_outright(pattern, True)
+        )
+
+    return PathSet(filter(means_ignored, dict.fromkeys(patterns)) if rules.texts or rules.folders else ())
 
 
 def differs(trees: Trees, before: str, after: str, paths: PathSet, folder: str = "") -> bool:

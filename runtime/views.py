@@ -14,7 +14,7 @@ from ..scheduler.paths import PathSet
 from .events import Survey
 from .folder.ignore import IgnoreRules, is_cache
 from .plans.models import Contract, Plan
-from .selection import select, whole_folders
+from .selection import outright, select, whole_folders
 from .wording import some
 
 DROPPED_LIMIT = 200
@@ -64,7 +64,7 @@ class Views:
             declared = PathSet((*declared.patterns, *self._inputs))
         private = EMPTY
         if self._private != EMPTY:
-            named = PathSet([pattern for pattern in contract.reads if self.rules.names_outright(pattern)])
+            named = outright(self._trees, self._start, self.rules, contract.reads)
             private = select(self._trees, self._private, named)
         mounts = []
         for path in host_paths(contract, self._project):

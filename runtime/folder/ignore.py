@@ -90,11 +90,14 @@ class IgnoreRules:
             if not start:
                 return False
 
-    def names_outright(self, pattern: str) -> bool:
-        """Whether the pattern's literal start is ignored, so that whoever wrote it must mean ignored files."""
+    def names_outright(self, pattern: str, is_folder: bool = False) -> bool:
+        """Whether the pattern's literal start is ignored, so that whoever wrote it must mean ignored files.
+
+        Say if that start is known to be a folder: `/*` with `!/src/` ignores only a file named `src`.
+        """
         if not (start := literal_start(pattern)):
             return False
-        if self.ignored(start, True) or (start == pattern and self.ignored(start, False)):
+        if self.ignored(start, True) or (start == pattern and not is_folder and self.ignored(start, False)):
             return True
         # `data/*` ignores a folder while keeping its .gitkeep. A rule for every name everywhere singles out nothing.
         return self.ignores_all_in(f"{start}/") and not self.ignores_all_in(start[: start.rfind("/") + 1])

@@ -15,6 +15,7 @@ from ...sandbox.store import EMPTY, Entry
 from ...sandbox.trees import Trees
 from ...scheduler.paths import PathSet, escape, literal_start
 from ..errors import MeaError
+from ..selection import outright
 from . import git
 from .ignore import CACHES, DEPENDENCIES, WITHOUT_GIT, IgnoreRules
 from .statcache import Stamp, StatCache, is_storable
@@ -106,7 +107,7 @@ class _Walk:
         """First what is not ignored, which also finds the rules; then the ignored paths that are wanted after all."""
         tree = self._visible("", self._start())
         self._rules.folders.extend([*self._skipped, *self._dependencies])
-        outputs, inputs = self._outright(tree, writes), self._outright(tree, reads)
+        outputs, inputs = (outright(self._trees, tree, self._rules, patterns) for patterns in (writes, reads))
         self._claim_dependencies(outputs)
         code = PathSet(escape(path) for path, mode in self._left_out_paths() if self._is_built(path, mode))
         shown = PathSet(outputs.patterns + code.patterns)
@@ -241,15 +242,6 @@ class _Walk:
             if listing is None or name not in listing.shown(folder, [name]) or listing.untracked(path):
                 found[name], self._dependencies[path] = EMPTY, files.pop(name)
         return found
-
-    def _outright(self, tree: str, patterns: Iterable[str]) -> PathSet:
-        def is_visible_file(pattern: str) -> bool:
-            entry = self._trees.entry(tree, literal_start(pattern))
-            return entry is not None and not entry.is_folder
-
-        if not self._rules.texts and not self._rules.folders:
-            return PathSet()
-        return PathSet(p for p in dict.fromkeys(patterns) if not is_visible_file(p) and self._rules.names_outright(p))
 
     def _claim_dependencies(self, outputs: PathSet) -> None:
         """A dependency folder that a contract writes is imported whole: a mount would hide what it wrote."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Container, Iterable
 
+from ...sandbox.store import EMPTY
 from ...sandbox.trees import Trees
 from ...scheduler.paths import PathSet, escape, literal_start
 from ..admission import admit_items
@@ -9,7 +10,7 @@ from ..errors import MeaError
 from ..events import Survey
 from ..plans.expand import Item, expand
 from ..plans.models import Contract, Plan
-from ..selection import files
+from ..selection import files, outright
 from .project import Project, Scan
 
 HIDDEN_LIMIT = 2000
@@ -27,7 +28,7 @@ def survey(project: Project, trees: Trees, plan: Plan, limit: int | None) -> tup
 
     def matches(paths: PathSet) -> list[str]:
         found = [path for path in files(trees, scan.tree, paths) if path not in scan.built]
-        if any(map(scan.rules.names_outright, paths.patterns)):
+        if scan.private != EMPTY and outright(trees, scan.tree, scan.rules, paths.patterns):
             found.extend(files(trees, scan.private, paths))
         return found
 

@@ -344,3 +344,17 @@ def test_an_ordinary_user_cleans_up_closed_folders_and_follows_no_link(tmp_path)
     assert list(tmp_path.glob("state/projects/*/snapshots/scratch/*")) == []
     assert on_disk(outside) == {"precious": (b"keep", 0o644)} and outside.path.stat().st_mode & 0o777 == 0o755
     assert sorted(os.listdir(project)) == [".gitignore", "e", "node_modules", "ok"]
+
+
+@pytest.mark.parametrize("rules", ["/*\n!/src/\n!/.gitignore\n.env\n*.o\n", "*\n!*/\n!*.c\n!.gitignore\n"])
+def test_naming_a_folder_that_a_rule_lets_back_in_names_none_of_its_ignored_files(project, rules):
+    project.commit({".gitignore": rules, "src/a.c": "old\n", "src/.env": "secret"})
+    report = project.run(
+        contract("writer", "test ! -e src/.env && touch src/a.o src/b.c", "src"),
+        contract("reader", "test ! -e src/.env", reads="src"),
+        contract("trusted", "grep -q secret src/.env", reads="src/.env"),
+        contract("each", "true", each="src"),
+    )
+    assert_completed(report)
+    assert list(statuses(report))[3:] == ["each:src/a.c"]
+    assert sorted(os.listdir(project / "src")) == [".env", "a.c", "b.c"]
