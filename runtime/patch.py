@@ -17,12 +17,12 @@ _NO_ID = "0" * 40
 _LINE_LENGTHS = (string.ascii_uppercase + string.ascii_lowercase).encode()
 
 
-def patch(trees: Trees, before: str, after: str, *, binary: bool = False) -> Iterator[bytes]:
+def patch(trees: Trees, before: str, after: str, *, binary: bool = False, prefix: str = "") -> Iterator[bytes]:
     """One piece for each changed file. Git's format has no place for empty folders.
 
     Without `binary`, a file that is large or not text gets only a note, which suits a reader but not `git apply`.
     """
-    for path, *sides in trees.diff(before, after):
+    for path, *sides in trees.diff(before, after, prefix):
         old, new = (side if side and not side.is_folder else None for side in sides)
         if old and new and old.is_link != new.is_link:
             yield _file(trees.store, path, old, None, binary)

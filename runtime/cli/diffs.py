@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from ...sandbox.store import Store, StoreError
 from ...sandbox.trees import Trees
 from ..errors import MeaError
+from ..folder.ignore import IgnoreRules
 from ..patch import patch
 from ..state import Record
 from . import output
@@ -23,10 +24,14 @@ def show_diff(subject: Subject, number: int | None, *, as_json: bool) -> None:
         raise MeaError(_why_none(subject.records[0], number))
     spans = spans or [(state.start, state.head)]
     for_a_person = sys.stdout.isatty() and not as_json
+    # Git reads a patch's paths from the repository's top, and silently skips those outside the current folder.
+    prefix = "" if for_a_person or as_json else IgnoreRules.from_json(state.survey.rules).prefix
     try:
         with contextlib.closing(Store(subject.folder.project_state)) as store:
             trees = Trees(store)
-            text = b"".join(piece for span in spans for piece in patch(trees, *span, binary=not for_a_person))
+            text = b"".join(
+                piece for span in spans for piece in patch(trees, *span, binary=not for_a_person, prefix=prefix)
+            )
             changed = [change.path for span in spans for change in trees.diff(*span) if not change.is_folder]
     except StoreError as error:
         raise MeaError(str(error)) from error

@@ -69,6 +69,14 @@ def test_git_applies_a_piped_diff(project, tmp_path):
     assert on_disk(copy.path) == on_disk(project.path)
 
 
+def test_a_piped_diff_applies_in_a_project_that_is_a_subfolder_of_its_repository(project):
+    inner = Folder(project.commit({"apps/web/f": "old\n"}) / "apps/web")
+    inner.run(contract("edit", "echo new > f", "f"), apply=False)
+    subprocess.run(["git", "apply"], cwd=inner, input=mea(inner, "diff").stdout, check=True)
+    assert inner.read("f") == "new\n"
+    assert document(inner, "diff")["patch"].startswith("diff --git a/f b/f\n")
+
+
 def test_list_shows_the_latest_first_and_passes_over_a_damaged_run(project, report, tmp_path, mea_home):
     later = project.run(contract("later", "true"))
     other = Folder(tmp_path / "other").run(contract("other", "true"))
