@@ -13,6 +13,8 @@ from ..quantities import seconds
 from . import flags, output
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from ..grants import Grants
     from ..plans.models import Plan
 
@@ -211,4 +213,21 @@ def map_files(
         "timeout": timeout,
     }
     loaded = parse_plan({"guards": _checks(guards, scratch), "contract": [contract]})
+    if len(globs) > 1:
+        each = tuple(_as_entry(glob, root) for glob in globs)
+        loaded = loaded.model_copy(update={"contracts": (loaded.contracts[0].model_copy(update={"each": each}),)})
     return conclude(*start(loaded, root, running.options(), limit), as_json=as_json)
+
+
+def _as_entry(word: str, root: "Path") -> str:
+    """Among several words, one with a wildcard is a pattern, unless it is the name of something in the project."""
+    from ...scheduler.paths import escape
+    from ..plans.expand import Glob
+    from ..plans.values import pattern
+
+    if "*" not in word and "?" not in word:
+        return word
+    try:
+        return Glob(pattern(escape(word) if os.path.lexists(root / word) else word))
+    except ValueError as error:
+        raise MeaError(str(error)) from None

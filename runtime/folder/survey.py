@@ -8,7 +8,7 @@ from ...scheduler.paths import PathSet, escape, literal_start
 from ..admission import admit_items
 from ..errors import MeaError
 from ..events import Survey
-from ..plans.expand import Item, expand
+from ..plans.expand import Item, each_patterns, expand
 from ..plans.models import Contract, Plan
 from ..selection import files, outright
 from .project import Project, Scan
@@ -21,7 +21,7 @@ def survey(project: Project, trees: Trees, plan: Plan, limit: int | None) -> tup
 
     Each needs the other: the contracts name the ignored paths to import, and `each` matches what was imported.
     """
-    globs = {contract.each for contract in plan.contracts if isinstance(contract.each, str)}
+    globs = {pattern for contract in plan.contracts for pattern in each_patterns(contract)}
     writes, reads = _patterns([contract for contract in plan.demands if contract.each is None])
     scan = project.scan(writes, reads | globs, _built_by_setup(plan))
     _refuse_ignored_inputs(plan, scan)

@@ -21,6 +21,10 @@ _NEED_BYTES = 8
 Files = Callable[[PathSet], Iterable[str]]
 
 
+class Glob(str):
+    """An entry of a listed `each` that is a pattern and must match, where any other may be an item as typed."""
+
+
 @dataclass(frozen=True, slots=True)
 class Item:
     """A concrete contract. If it came from an `each`, `group` is the id written in the plan."""
@@ -76,18 +80,13 @@ def _groups(plan: Plan, files: Files, limit: int | None) -> dict[str, dict[str, 
             continue
         where = f"contract {shown(contract.id)}, key 'each'"
         exclude = PathSet(contract.exclude)
-        kept = (found for found in _matches(contract.each, files) if not exclude.covers(found[0].removeprefix("./")))
+        kept = (found for found in _matches(contract, files, where) if not exclude.covers(found[0].removeprefix("./")))
         groups[contract.id] = items = dict(islice(kept, min(limit or room + 1, room + 1)))
         room -= len(items)
         if room < 0:
             raise MeaError(f"{where}: it takes the plan over the limit of {MAX_CONTRACTS:,} contracts; narrow it")
-        if not items and any(_matches(contract.each, files)):
-            raise MeaError(f"{where}: 'exclude' takes out every item; narrow 'exclude'")
         if not items:
-            raise MeaError(
-                f"{where}: {shown(contract.each)} matches no file; it is relative to the project's root, "
-                "'*' stays within a folder while '**' crosses folders, and ignored files don't count"
-            )
+            raise MeaError(f"{where}: 'exclude' takes out every item; narrow 'exclude'")
     return groups
 
 
@@ -105,16 +104,36 @@ def _refuse_too_large(plan: Plan, groups: dict[str, dict[str, bool]]) -> None:
             raise MeaError(f"contract {shown(contract.id)}: {TOO_LARGE}")
 
 
-def _matches(each: str | tuple[str, ...], files: Files) -> Iterator[tuple[str, bool]]:
-    if isinstance(each, str):
-        yield from ((path, True) for path in files(PathSet([each])))
-        return
-    for entry in each:
-        paths: list[str] = []
-        if "*" in entry:
-            with suppress(ValueError):
-                paths = list(files(PathSet([normalize(entry)])))
-        yield from [(path, True) for path in paths] or [(entry, False)]
+def each_patterns(contract: Contract) -> Iterator[str]:
+    """The patterns whose files its `each` stands for."""
+    return filter(None, map(_as_pattern, _entries(contract)))
+
+
+def _entries(contract: Contract) -> tuple[str, ...]:
+    return (Glob(contract.each),) if isinstance(contract.each, str) else contract.each or ()
+
+
+def _as_pattern(entry: str) -> str | None:
+    if isinstance(entry, Glob):
+        return str(entry)
+    with suppress(ValueError):
+        return normalize(entry) if "*" in entry else None
+    return None
+
+
+def _matches(contract: Contract, files: Files, where: str) -> Iterator[tuple[str, bool]]:
+    for entry in _entries(contract):
+        paths = list(files(PathSet([pattern]))) if (pattern := _as_pattern(entry)) else []
+        if paths:
+            yield from ((path, True) for path in paths)
+        elif isinstance(entry, Glob):
+            raise MeaError(
+                f"{where}: {shown(entry)} matches no file; it is relative to the project's root, "
+                "'*' stays within a folder while '**' crosses folders, and ignored files don't count"
+            )
+        else:
+            # Only before a dash does it matter whether it is a file.
+            yield entry, entry.startswith("-") and entry in files(PathSet([escape(entry)]))
 
 
 def _items(contract: Contract, items: dict[str, bool], protect: PathSet) -> Iterator[Item]:

@@ -82,6 +82,15 @@ def test_map_takes_other_writes_several_paths_and_a_limit(project):
     assert sorted(path.name for path in project.path.glob("*.bak")) == ["a.bak", "b.bak"]
 
 
+def test_map_reads_each_of_several_globs_as_it_would_one(project):
+    names = ["a1.txt", "data/b.csv", "-n", "s*r", "star"]
+    project.commit({".gitignore": "data/\n"}).write(dict.fromkeys(names, "old\n"))
+    flags = ["--run", "sed -i s/old/new/ {item}", "--check", "grep -q new {item}", "--"]
+    assert "'*.md' matches no file" in mea(project, "map", *flags, "*.txt", "*.md", status=2).err
+    mea(project, "map", *flags, "a?.txt", "data/*.csv", "-n", "s*r")
+    assert [project.read(name) for name in names] == ["new\n"] * 4 + ["old\n"]
+
+
 def test_map_takes_full_paths_a_time_and_checks_that_write(project):
     project.commit({"a.txt": "old\n", ".gitignore": "built\n"})
     flags = ["--run", "echo new > {item}", "--check", "touch built", "--guard", "touch built", "--timeout", "2m"]
