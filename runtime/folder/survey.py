@@ -1,6 +1,7 @@
 """Importing a project for a plan."""
 
 from collections.abc import Collection, Container, Iterable
+from dataclasses import replace
 
 from ...sandbox.store import EMPTY
 from ...sandbox.trees import Trees
@@ -33,10 +34,22 @@ def survey(project: Project, trees: Trees, plan: Plan, limit: int | None) -> tup
         return found
 
     items = expand(plan, matches, limit)
+    if scan.private != EMPTY:
+        items = [_with_its_file(trees, scan, item) for item in items]
     if any(item.group for item in items):
         scan = scan_for(project, plan, [item.contract for item in items])
         admit_items(plan, items, str(project.root))
     return scan, items
+
+
+def _with_its_file(trees: Trees, scan: Scan, item: Item) -> Item:
+    """An ignored file is shown only to a contract that names it, as one does by having it for its item."""
+    contract, path = item.contract, item.item
+    if not path or contract.hermetic or not (entry := trees.entry(scan.private, path)) or entry.is_folder:
+        return item
+    if outright(trees, scan.tree, scan.rules, (*contract.writes, *contract.shared, *contract.reads)).covers(path):
+        return item
+    return replace(item, contract=contract.model_copy(update={"reads": (*contract.reads, escape(path))}))
 
 
 def scan_for(

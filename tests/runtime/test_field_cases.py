@@ -358,3 +358,9 @@ def test_naming_a_folder_that_a_rule_lets_back_in_names_none_of_its_ignored_file
     assert_completed(report)
     assert list(statuses(report))[3:] == ["each:src/a.c"]
     assert sorted(os.listdir(project / "src")) == [".env", "a.c", "b.c"]
+
+
+def test_an_ignored_item_is_shown_to_its_own_contract_alone(project):
+    project.commit({".gitignore": "data/\n"}).write({"data/a.csv": "a\n", "data/b.csv": "b\n"})
+    assert_completed(project.run(contract("each", "cat data/* | sort > {stem}.txt", "{stem}.txt", each="data/*.csv")))
+    assert (project.read("a.txt"), project.read("b.txt")) == ("a\n", "b\n")
