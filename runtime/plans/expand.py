@@ -164,6 +164,11 @@ def _texts(texts: tuple[str, ...], values: dict[str, str], _: bool) -> tuple[str
     return tuple(fill_text(text, values) for text in texts)
 
 
+def _locks(locks: tuple[str, ...], values: dict[str, str], is_file: bool) -> tuple[str, ...]:
+    """Checked again, as they will be when the run is read back."""
+    return kinds.names(_texts(locks, values, is_file))
+
+
 _FILLERS: dict[str, Callable[[Any, dict[str, str], bool], Any]] = {
     "run": _command,
     "compensate": _command,
@@ -176,7 +181,7 @@ _FILLERS: dict[str, Callable[[Any, dict[str, str], bool], Any]] = {
     "goal": lambda goal, values, _: fill_text(goal, values),
     "env": lambda env, values, _: kinds.environment({name: fill_text(text, values) for name, text in env.items()}),
     "criteria": _texts,
-    "locks": _texts,
+    "locks": _locks,
     "mounts": _texts,
 }
 

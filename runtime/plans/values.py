@@ -105,6 +105,9 @@ def _name(value: Any) -> str:
     return _text(str(value) if type(value) is int else value, MAX_NAME_LENGTH).strip(" ")
 
 
+names = _list_of(_name)
+
+
 def _id(value: Any) -> str:
     # An item's id ends in a file's name, which may end in anything.
     name = _name(value)
@@ -231,7 +234,7 @@ Text = Annotated[str, BeforeValidator(_text)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(_list_of(_text))]
 Command = Annotated[str, BeforeValidator(command)]
 Name = Annotated[str, BeforeValidator(_name)]
-Names = Annotated[tuple[str, ...], BeforeValidator(_list_of(_name))]
+Names = Annotated[tuple[str, ...], BeforeValidator(names)]
 Id = Annotated[str, BeforeValidator(_id)]
 Ids = Annotated[tuple[str, ...], BeforeValidator(_list_of(_id))]
 Hosts = Annotated[tuple[str, ...], BeforeValidator(_list_of(_host))]

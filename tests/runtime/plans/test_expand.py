@@ -54,6 +54,7 @@ def test_a_need_stands_for_all_items_in_one_shared_tuple():
         ([{"id": "f", "each": "*.rs"}], r"contract 'f', key 'each': '\*.rs' matches no file"),
         ([{"id": "f", "each": "src", "exclude": "src"}], "takes out every item"),
         ([{"id": "f", "each": ["../x"], "writes": "{item}"}], "contract 'f:../x', key 'writes': .* outside"),
+        ([{"id": "f", "each": [" .txt"], "locks": "{stem}"}], "key 'locks': it is empty"),
         ([{"id": "f", "each": [".git"], "writes": "{item}"}], "inside .git"),
         ([{"id": "f", "each": "*.py", "writes": "{item}"}], "'protect' forbids all of 'top.py'.*'exclude'"),
         ([{"id": "f", "each": ["x"]}, {"id": "f:x"}], "has this id too"),
