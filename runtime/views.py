@@ -4,8 +4,9 @@ import functools
 import hashlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 
 from ..sandbox.snapshots import Capture, View
 from ..sandbox.store import EMPTY, Entry
@@ -51,6 +52,7 @@ class Views:
         self.rules = IgnoreRules.from_json(survey.rules)
         self._trees, self._project, self._start, self._private = trees, project, start, survey.private
         self._built, self._protect = frozenset(survey.built), PathSet(plan.protect)
+        self._named = PathSet(survey.outputs)
         self._dependencies = {path: os.path.realpath(f"{project}/{path}") for path in survey.dependencies}
         self._inputs, self._outputs = (plan.setup.inputs, plan.setup.outputs) if plan.setup else ((), ())
         self._mount_points = trees.edit(EMPTY, dict.fromkeys(self._outputs, FOLDER)) if self._outputs else EMPTY
@@ -110,6 +112,7 @@ class Views:
         """The Executor's change, laid on the tree that it started from. Raises `WriteSetError`."""
         changes = list(self._trees.diff(view.tree, capture.tree))
         ignored = {change.path for change in changes if self._is_ignored(scope, base, change)}
+        ignored |= self._strays(scope, changes, ignored)
         kept = [change for change in changes if change.path not in ignored and _counts(scope, change)]
         paths = [change.path for change in kept if not change.is_folder]
         if protected := [path for path in paths if self._protect.covers(path)]:
@@ -134,6 +137,24 @@ class Views:
             return False
         return bool(self._trees.entry(scope.private, change.path)) and not self._trees.entry(base, change.path)
 
+    def _strays(self, scope: Scope, changes: list[Change], ignored: set[str]) -> set[str]:
+        """A capture holds files that were moved to ignored paths. Only the project's own stay, and in the write set."""
+        gone = [(path, old.id) for path, old, new in changes if old and not old.is_folder and new in (None, FOLDER)]
+        contents, own = {oid for _, oid in gone}, {oid for path, oid in gone if path not in ignored}
+        moved = {
+            path: new.id
+            for path, old, new in changes
+            if new
+            and not old
+            and new.id in contents
+            and not self._named.covers(path)
+            and self.rules.ignored(path, False)
+        }
+        strays = {path for path, oid in moved.items() if oid not in own or not scope.writable.covers(path)}
+        staying = moved.keys() - strays
+        made = {change.path for change in changes if change.is_folder and change.new} if strays else set()
+        return strays | {path for path in (_above(strays) - _above(staying)) & made if self.rules.ignored(path, True)}
+
     def _is_output(self, path: str) -> bool:
         return any(f"{path}/".startswith(f"{output}/") for output in self._outputs)
 
@@ -146,6 +167,10 @@ class Views:
 
 def host_paths(contract: Contract, project: str) -> list[str]:
     return sorted(os.path.normpath(os.path.join(project, path)) for path in contract.mounts)
+
+
+def _above(paths: Iterable[str]) -> set[str]:
+    return {str(folder) for path in paths for folder in PurePosixPath(path).parents}
 
 
 def _counts(scope: Scope, change: Change) -> bool:

@@ -193,7 +193,13 @@ class Worker:
         skip = self._is_litter if job.keep_new else lambda _path, _folder: True
         if job.secrets and (leak := find_leak(self._trees, job.view.tree, snapshot, skip, job.secrets)):
             return replace(result, fault=leak, leaked=True)
-        return replace(result, capture=snapshot.capture(skip))
+        mask = mask_for(job.secrets) if job.secrets else None
+
+        def is_unfit(path: str, _is_folder: bool) -> bool:
+            """For a file that was moved to an ignored path, whose name `find_leak` has not seen."""
+            return is_cache(path) or bool(mask and mask.found_in([os.fsencode(path)]))
+
+        return replace(result, capture=snapshot.capture(skip, is_unfit if job.keep_new else None))
 
     def _is_litter(self, path: str, is_folder: bool) -> bool:
         if is_cache(path):

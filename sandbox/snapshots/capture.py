@@ -2,10 +2,11 @@
 
 import os
 import stat
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from ..store import EMPTY, Entry
+from ..store import EMPTY, Entry, file_id, file_mode, object_id
 from ..trees import FOLDER, Trees
 from .spares import Spares
 
@@ -54,6 +55,43 @@ def capture(trees: Trees, tree: str, folder: str, touched: Iterable[str], skip: 
     for path in touched:
         compare(path, trees.entry(tree, path))
     return Capture(trees.edit(tree, edits) if edits else tree, dropped)
+
+
+def with_moved(trees: Trees, tree: str, found: Capture, folder: str, stamp: int, refuse: Skip) -> Capture:
+    """A capture of `tree`, with the files that it lacks only because they were moved to a dropped path.
+
+    Such a file has the content of one that is gone, and still has a time from around the base's `stamp`.
+    """
+    changes = list(trees.diff(tree, found.tree))
+    came = Counter(new.id for _, _, new in changes if new and not new.is_folder)
+    gone = Counter(old.id for _, old, new in changes if old and not old.is_folder and new in (None, FOLDER)) - came
+    if not gone:
+        return found
+    sizes, moved = set(map(trees.store.size, gone)), {}
+
+    def rest(path: str) -> list[str]:
+        """The topmost paths that stay dropped."""
+        full, before = f"{folder}/{path}", len(moved)
+        if not (st := kept(full, path, None, refuse, [])) or path.count("/") >= MAX_DEPTH:
+            return [path]
+        if stat.S_ISDIR(st.st_mode):
+            inner = [left for name in sorted(os.listdir(full)) for left in rest(f"{path}/{name}")]
+            return inner if len(moved) > before else [path]
+        if st.st_size in sizes and abs(st.st_mtime - stamp) <= 2 and (entry := _entry_of(full, st)).id in gone:
+            moved[path] = entry
+            return []
+        return [path]
+
+    dropped = [left for path in found.dropped for left in rest(path)]
+    return Capture(trees.edit(found.tree, moved), dropped)
+
+
+def _entry_of(path: str, st: os.stat_result) -> Entry:
+    """Without storing it."""
+    if stat.S_ISLNK(st.st_mode):
+        return Entry(stat.S_IFLNK, object_id(b"blob", os.fsencode(os.readlink(path))))
+    with open(path, "rb", buffering=0) as file:
+        return Entry(file_mode(st.st_mode), file_id(file.fileno(), st.st_size))
 
 
 def kept(full: str, path: str, old: Entry | None, skip: Skip, dropped: list[str]) -> os.stat_result | None:

@@ -13,7 +13,7 @@ from ..protocol import Bind, Mount, Overlay
 from ..store import EMPTY
 from ..trees import FOLDER, Trees
 from .base import Ages, Base
-from .capture import Capture, Skip, capture
+from .capture import Capture, Skip, capture, with_moved
 from .copy import LARGE, CopySlot
 from .mirror import Mirror
 from .overlay import OverlaySlot, clear_scratch, make_scratch
@@ -49,6 +49,7 @@ class Snapshot:
     _view: View
     _slot: Slot
     _layers: dict[str, Mirror | str]
+    _stamp: int
     captured: bool = False
     """Capturing has reset its mirrors."""
 
@@ -56,10 +57,15 @@ class Snapshot:
         """The folder that took the command's writes, and the topmost paths in it that may differ from the tree."""
         return self._slot.written, self._slot.touched()
 
-    def capture(self, skip: Skip) -> Capture:
-        """What the command made of the tree. Call it once the sandbox is dead."""
+    def capture(self, skip: Skip, refuse: Skip | None = None) -> Capture:
+        """What the command made of the tree. Call it once the sandbox is dead.
+
+        With `refuse`, a file that was moved to a skipped path is kept, unless that says no as well.
+        """
         slot = self._slot
         found = capture(self._trees, self._view.tree, *self.touched(), skip, slot.spares)
+        if refuse and found.dropped:
+            found = with_moved(self._trees, self._view.tree, found, slot.written, self._stamp, refuse)
         slot.left = found.tree
         if self._view.mount_points:
             found.tree = self._trees.edit(found.tree, dict.fromkeys(self._view.mount_points))
@@ -110,7 +116,7 @@ class Snapshots:
             else:
                 make_scratch(layer)
                 mounts.append(Overlay((shown[path],), target, layer))
-        yield (snapshot := Snapshot(tuple(mounts), self._trees, view, slot, layers))
+        yield (snapshot := Snapshot(tuple(mounts), self._trees, view, slot, layers, base.stamp))
         if view.writable:
             slot.reset()
         for layer in layers.values():

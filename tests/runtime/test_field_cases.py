@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import users
+from commandline import mea
 from mea.runtime.home import find_run
 from mea.runtime.ledger import read_log
 from mea.sandbox.protocol import OUTPUT_LIMIT
@@ -364,3 +365,34 @@ def test_an_ignored_item_is_shown_to_its_own_contract_alone(project):
     project.commit({".gitignore": "data/\n"}).write({"data/a.csv": "a\n", "data/b.csv": "b\n"})
     assert_completed(project.run(contract("each", "cat data/* | sort > {stem}.txt", "{stem}.txt", each="data/*.csv")))
     assert (project.read("a.txt"), project.read("b.txt")) == ("a\n", "b\n")
+
+
+def test_a_file_that_is_moved_to_an_ignored_path_is_not_lost(project):
+    files = {"lib/a.py": "a", "lib/fixture.log": "fixture", "lib/empty.log": "", "tools/make.py": "make"}
+    project.commit(files).commit({".gitignore": "*.log\nbuild/\n"})
+    before = on_disk(project)
+    report = project.run(
+        contract("rename", "git mv lib pkg; touch pkg/litter.log", ["lib", "pkg"]),
+        contract("tidy", "cd tools; mkdir build; cp make.py build/litter; mv make.py build", "tools"),
+    )
+    assert_completed(report)
+    found = {path: held[0] for path, held in on_disk(project).items() if held and path != ".gitignore"}
+    assert found == {
+        "pkg/a.py": b"a",
+        "pkg/fixture.log": b"fixture",
+        "pkg/empty.log": b"",
+        "tools/build/make.py": b"make",
+    }
+    assert [one.attempts[0].dropped for one in report.contracts] == [["pkg/litter.log"], ["tools/build/litter"]]
+    mea(project, "undo")
+    assert on_disk(project) == before
+
+
+def test_a_move_to_an_ignored_path_keeps_no_private_file_and_nothing_outside_the_write_set(project):
+    project.commit({".gitignore": ".env\nbuild/\n", "old": "old", "app/a": "a"}).write({"app/.env": "secret"})
+    report = project.run(
+        contract("trash", "mkdir build; mv old build", "old"),
+        contract("private", "mkdir app/build; mv app/.env app/build", "app", reads="app/.env"),
+    )
+    assert_completed(report)
+    assert sorted(on_disk(project)) == [".gitignore", "app", "app/.env", "app/a"]
