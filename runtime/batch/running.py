@@ -14,6 +14,7 @@ from ..errors import MeaError
 from ..events import Options
 from ..grants import Grants, require
 from ..home import RunFolder, make_project_state, project_root, project_state
+from ..ledger import read_state
 from ..plans.models import Plan
 from ..reports.report import load_report
 from ..resumption import Resumption
@@ -66,6 +67,8 @@ class Batch:
     ) -> None:
         self.now: dict[str, JobResult] = {}
         """Every job's result so far, in the batch's order."""
+        self.unapplied: list[str] = []
+        """The jobs that an earlier start completed without applying them, as this one would."""
         self._results, self._options, self._beside, self._work, self._tell = results, options, beside, work, tell
         self._queues: defaultdict[Path, list[_Ready]] = defaultdict(list)
         self._plans: dict[str, tuple[Plan, str]] = {}
@@ -100,11 +103,23 @@ class Batch:
         if result.status != "completed" and (folder := _run_of(result)):
             # It may have been resumed or answered on its own.
             result = result.with_report(load_report(folder, evidence=False))
+        elif result.status == "error" and result.applied and result.verified == result.contracts:
+            result = result.ended("completed", None)  # `mea gc` has since removed its run.
+        elif not result.applied and (folder := _run_of(result)):
+            result = self._as_applied_since(result, folder)
         self.now[job.id] = result
         if result.status != "completed" and (failed or result.status != "failed"):
             remedy = "If you trust it with them, add `--accept-grants`."
             require(plan, root, "Its plan", lambda grants: accepts(job.id, grants), remedy)
             self._queues[root].append(_Ready(job, plan, root))
+
+    def _as_applied_since(self, result: JobResult, folder: RunFolder) -> JobResult:
+        """For a job that completed with `--no-apply`. Its work may have been turned down, so it is left to a person."""
+        state, reason = read_state(folder.ledger), None
+        if self._options.apply and state.head != state.delivered and not state.branched:
+            self.unapplied.append(result.id)
+            reason = f"not applied, since it ran with --no-apply; `mea apply {folder.id}` writes it"
+        return result.model_copy(update={"applied": state.applied, "reason": reason})
 
     def _plan(self, job: BatchJob) -> tuple[Plan, str]:
         """Many jobs usually share one file."""

@@ -73,7 +73,7 @@ def batch(
         output.show_json({"results": str(kept.path), "jobs": [result.model_dump() for result in found]})
     output.tell([[]])
     (output.tell if as_json else output.show)(_summary(found, kept.path, everything))
-    return 130 if cancelled else _exit_status(found)
+    return 130 if cancelled else _exit_status(found) or int(bool(whole.unapplied))
 
 
 def _acceptor(accept_all: bool) -> "Callable[[str, Grants], bool]":
@@ -121,7 +121,7 @@ def _row(cells: list[str], widths: Sequence[int] = (0,) * 6) -> output.Row:
 def _summary(results: "list[JobResult]", path: Path, everything: bool) -> Iterator[output.Row]:
     shown = results
     if len(results) > _ROWS and not everything:
-        shown = [result for result in results if result.status != "completed"][:_ROWS]
+        shown = [result for result in results if result.status != "completed" or result.reason][:_ROWS]
     heading, table = ["JOB", "STATUS", "LANDED", "TOOK", "RUN", "REASON"], list(map(_cells, shown))
     widths = [output.column(cells) for cells in zip(heading, *table, strict=True)]
     yield [("".join(map(output.padded, heading, widths)).rstrip(), "faint")]

@@ -151,3 +151,22 @@ def test_the_budget_adds_up_all_jobs():
     assert "tokens" in Budget(tokens=120).spent(spent, 0)
     assert "$1" in Budget(cost=1).spent(spent, 0)
     assert "unknown" in Budget(cost=9).spent([JobResult(id="a", status="running", tokens=1, cost=None)], 0)
+
+
+def test_a_job_that_ran_with_no_apply_does_not_pass_for_applied(project, tmp_path):
+    batch_file(tmp_path, {"id": "a", "project": str(project.path), "plan": APPEND})
+    mea(tmp_path, "batch", "jobs.jsonl", "--no-apply")
+    run = results(tmp_path)["a"]["run_id"]
+    assert f"mea apply {run}" in mea(tmp_path, "batch", "jobs.jsonl", status=1).out
+    mea(tmp_path, "apply", run)
+    (job,) = document(tmp_path, "batch", "jobs.jsonl")["jobs"]
+    assert (job["applied"], job["reason"], project.read("log")) == (True, None, "once\n")
+
+
+def test_a_finished_job_is_not_repeated_after_an_error_and_a_clean_up(project, tmp_path):
+    batch_file(tmp_path, {"id": "a", "project": str(project.path), "plan": "plan.json"})
+    for text, status in (json.dumps(APPEND), 0), ("{", 1), (json.dumps(APPEND), 0):
+        (tmp_path / "plan.json").write_text(text)
+        mea(tmp_path, "batch", "jobs.jsonl", status=status)
+        mea(project, "gc", "--older-than", "0s")
+    assert (statuses(tmp_path), project.read("log")) == ({"a": "completed"}, "once\n")
