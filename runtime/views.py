@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 from ..sandbox.snapshots import Capture, View
 from ..sandbox.store import EMPTY, Entry
 from ..sandbox.trees import FOLDER, Change, ShapeError, Trees
-from ..scheduler.paths import PathSet
+from ..scheduler.paths import PathSet, literal_start
 from .events import Survey
 from .folder.ignore import IgnoreRules, is_cache
 from .plans.models import Contract, Plan
@@ -20,6 +20,9 @@ from .wording import some
 
 DROPPED_LIMIT = 200
 """How many dropped paths an attempt lists."""
+
+_KEEPERS = (".gitkeep", ".keep", ".gitignore", "README.md")
+"""Files that keep a folder of ignored ones in git."""
 
 
 class WriteSetError(Exception):
@@ -52,7 +55,7 @@ class Views:
         self.rules = IgnoreRules.from_json(survey.rules)
         self._trees, self._project, self._start, self._private = trees, project, start, survey.private
         self._built, self._protect = frozenset(survey.built), PathSet(plan.protect)
-        self._named = PathSet(survey.outputs)
+        self._named, self._hidden = PathSet(survey.outputs), survey.hidden
         self._dependencies = {path: os.path.realpath(f"{project}/{path}") for path in survey.dependencies}
         self._inputs, self._outputs = (plan.setup.inputs, plan.setup.outputs) if plan.setup else ((), ())
         self._mount_points = trees.edit(EMPTY, dict.fromkeys(self._outputs, FOLDER)) if self._outputs else EMPTY
@@ -72,12 +75,23 @@ class Views:
         for path in host_paths(contract, self._project):
             inner = path.removeprefix(self._project + "/")
             if inner != path:
-                if self._trees.entry(self._start, inner):
+                if (held := self._trees.entry(self._start, inner)) and not self._is_for_ignored(inner, held, declared):
                     continue  # The snapshot has it, and the live folder must not cover that.
                 point = FOLDER if os.path.isdir(path) else Entry(0o100644, self._trees.store.put(b""))
                 private = self._trees.edit(private, {inner: point})
             mounts.append(path)
         return Scope(writable, declared, contract.hermetic, private, tuple(mounts))
+
+    def _is_for_ignored(self, path: str, held: Entry, declared: PathSet) -> bool:
+        """Whether it is a folder that is there for its ignored files, with no work of the run's to be hidden in it."""
+        inside = f"{path}/"
+        if not held.is_folder or path in self._dependencies or self._named.reaches(path):
+            return False
+        if any(f"{literal_start(pattern)}/".startswith(inside) for pattern in declared.patterns):
+            return False
+        return all(entry.is_folder or name.endswith(_KEEPERS) for name, entry in self._trees.walk(held.id)) and (
+            self.rules.ignores_all_in(inside) or any(hidden.startswith(inside) for hidden in self._hidden)
+        )
 
     def _visible_tree(self, scope: Scope, tree: str) -> str:
         trees = self._trees

@@ -396,3 +396,14 @@ def test_a_move_to_an_ignored_path_keeps_no_private_file_and_nothing_outside_the
     )
     assert_completed(report)
     assert sorted(on_disk(project)) == [".gitignore", "app", "app/.env", "app/a"]
+
+
+@pytest.mark.parametrize("rules", ["data/*\n!.gitkeep\n", "*.csv\n"])
+def test_a_mounted_folder_of_ignored_files_is_shown_though_git_keeps_the_folder(project, rules):
+    project.commit({".gitignore": rules, "data/.gitkeep": "", "data/a.csv": "a\n", "src/f": "old\n", "src/b.csv": ""})
+    report = project.run(
+        contract("edit", "test ! -e data/a.csv && echo new > src/f", "src/f"),
+        contract("use", "cat data/*.csv src/f | sort > out", "out", mounts=["data", "src"], needs="edit"),
+    )
+    assert_completed(report)
+    assert project.read("out") == "a\nnew\n"
