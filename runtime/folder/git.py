@@ -15,7 +15,8 @@ from pathlib import Path
 
 from ..errors import MeaError
 
-_KEPT_VARIABLES = ("GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
+_KEPT_VARIABLES = tuple(f"GIT_CONFIG_{name}" for name in ("GLOBAL", "SYSTEM", "NOSYSTEM", "COUNT", "KEY_", "VALUE_"))
+"""How their names start. They hold the user's settings, which may name a file of ignore rules."""
 _QUIET = {"GIT_OPTIONAL_LOCKS": "0", "GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PROTOCOL": "", "LC_ALL": "C"}
 # An empty fsmonitor is off in every version; older ones would run a program named "false".
 _NO_PROGRAMS = ("-c", "core.fsmonitor=", "-c", f"core.hooksPath={os.devnull}")
@@ -122,7 +123,7 @@ class Repository:
     def _call(
         self, work_tree: Path, folder: Path, arguments: Collection[str], data: bytes, variables: dict[str, str]
     ) -> subprocess.CompletedProcess[bytes]:
-        env = {key: value for key, value in os.environ.items() if key in _KEPT_VARIABLES or not key.startswith("GIT_")}
+        env = {key: value for key, value in os.environ.items() if key.startswith(_KEPT_VARIABLES) or key[:4] != "GIT_"}
         # Naming the repository stops git from settling on an outer one when this one is damaged.
         place = (f"--git-dir={self.top / '.git'}", f"--work-tree={work_tree}")
         command = [self._program or "git", *place, *_NO_PROGRAMS, *arguments]

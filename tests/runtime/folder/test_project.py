@@ -301,3 +301,12 @@ def test_too_deep_a_tree_is_refused(scan, project):
     project.write({"d/" * (MAX_DEPTH + 1) + "f": ""})
     with pytest.raises(MeaError, match="folders deep"):
         scan(project)
+
+
+def test_ignore_rules_that_gits_variables_name_count(scan, tmp_path, monkeypatch):
+    root = Folder(tmp_path / "project").commit({"f": ""}).write({"secret": ""})
+    (tmp_path / "rules").write_text("secret\n")
+    for name, value in {"COUNT": "1", "KEY_0": "core.excludesFile", "VALUE_0": str(tmp_path / "rules")}.items():
+        monkeypatch.setenv(f"GIT_CONFIG_{name}", value)
+    found = scan(root)
+    assert found.hidden == ("secret",) and found.rules.ignored("secret", False)
