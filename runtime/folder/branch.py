@@ -9,13 +9,14 @@ from pathlib import Path
 
 from ...sandbox import checkout
 from ...sandbox.store import EMPTY
+from ...scheduler.paths import PathSet
 from ..context import Context
 from ..errors import MeaError
 from ..events import Branched, Landing
 from ..state import State
 from ..tasks import to_completion
 from . import git
-from .ignore import CACHES
+from .ignore import CACHES, IgnoreRules
 from .project import Project
 
 _IDENTITY = tuple(f"GIT_{who}_{what}" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL"))
@@ -81,8 +82,10 @@ class _Writer:
         for landing in (None, *state.landings):
             tree, mtime = landing.tree if landing else state.start, next(times)
             checkout.move(trees, folder, previous or EMPTY, tree, mtime)
-            if not landing:
+            if previous is None:
                 self._track_forced()
+            else:
+                self._track_moved(previous, tree)
             self.git("add", "--all", "--", f":(literal){self._prefix}", *self._never_imported())
             staged, previous = self.git("write-tree"), tree
             if landing or staged != committed:
@@ -112,6 +115,16 @@ class _Writer:
             if inner and (entry := self._context.trees.entry(self._context.state.start, inner)) and not entry.is_folder:
                 names += os.fsencode(path) + b"\0"
         self.git("update-index", "--add", "--replace", "-z", "--stdin", data=names)
+
+    def _track_moved(self, before: str, after: str) -> None:
+        """A new ignored file that is no output was moved there, and would pass for deleted."""
+        survey = self._context.state.survey
+        rules, outputs = IgnoreRules.from_json(survey.rules), PathSet(survey.outputs)
+        changes = self._context.trees.diff(before, after)
+        added = (path for path, old, new in changes if new and not new.is_folder and not old)
+        if moved := [path for path in added if not outputs.covers(path) and rules.ignored(path, False)]:
+            names = b"".join(os.fsencode(self._prefix / path) + b"\0" for path in moved)
+            self.git("update-index", "--add", "--replace", "-z", "--stdin", data=names)
 
     def _refuse_submodules(self) -> None:
         state = self._context.state

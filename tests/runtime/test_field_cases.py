@@ -388,6 +388,13 @@ def test_a_file_that_is_moved_to_an_ignored_path_is_not_lost(project):
     assert on_disk(project) == before
 
 
+def test_a_branch_holds_a_file_that_was_moved_to_an_ignored_path(project):
+    project.commit({"lib/fixture.log": "fixture"}).commit({".gitignore": "*.log\n"})
+    project.run(contract("c", "git mv lib pkg; touch out.log", ["lib", "pkg", "out.log"]), apply=False)
+    mea(project, "apply", "--branch", "b")
+    assert project.git("ls-tree", "-r", "--name-only", "b").split() == [".gitignore", "pkg/fixture.log"]
+
+
 def test_a_move_to_an_ignored_path_keeps_no_private_file_and_nothing_outside_the_write_set(project):
     project.commit({".gitignore": ".env\nbuild/\n", "old": "old", "app/a": "a"}).write({"app/.env": "secret"})
     report = project.run(
