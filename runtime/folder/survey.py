@@ -12,6 +12,8 @@ from ..events import Survey
 from ..plans.expand import Item, each_patterns, expand
 from ..plans.models import Contract, Plan
 from ..selection import files, outright
+from ..views import Views, host_paths
+from .ignore import is_cache
 from .project import Project, Scan
 
 HIDDEN_LIMIT = 2000
@@ -39,7 +41,25 @@ def survey(project: Project, trees: Trees, plan: Plan, limit: int | None) -> tup
     if any(item.group for item in items):
         scan = scan_for(project, plan, [item.contract for item in items])
         admit_items(plan, items, str(project.root))
+    _refuse_covered_mounts(str(project.root), trees, plan, scan, items)
     return scan, items
+
+
+def _refuse_covered_mounts(root: str, trees: Trees, plan: Plan, scan: Scan, items: list[Item]) -> None:
+    """The snapshot covers the mount of a folder that it holds, and a command would quietly go without its data."""
+    views = None
+    for contract in (item.contract for item in items if item.contract.mounts):
+        for path in host_paths(contract, root):
+            if (inner := path.removeprefix(f"{root}/")) == path or not trees.entry(scan.tree, inner):
+                continue
+            views = views or Views(trees, root, scan.tree, for_ledger(scan), plan)
+            scope = views.scope(contract)
+            lacking = (one for one in scan.hidden if one.startswith(f"{inner}/") and not is_cache(one))
+            if path not in scope.mounts and not trees.entry(scope.private, inner) and (file := next(lacking, None)):
+                raise MeaError(
+                    f"Contract {contract.id!r} mounts {inner}, which comes from the snapshot, so ignored files such as "
+                    f"{file} would be missing. Mount those by name, name them in `reads`, or leave the mount out."
+                )
 
 
 def _with_its_file(trees: Trees, scan: Scan, item: Item) -> Item:

@@ -12,6 +12,7 @@ import pytest
 
 import users
 from commandline import mea
+from mea.runtime import MeaError
 from mea.runtime.home import find_run
 from mea.runtime.ledger import read_log
 from mea.sandbox.protocol import OUTPUT_LIMIT
@@ -407,10 +408,19 @@ def test_a_move_to_an_ignored_path_keeps_no_private_file_and_nothing_outside_the
 
 @pytest.mark.parametrize("rules", ["data/*\n!.gitkeep\n", "*.csv\n"])
 def test_a_mounted_folder_of_ignored_files_is_shown_though_git_keeps_the_folder(project, rules):
-    project.commit({".gitignore": rules, "data/.gitkeep": "", "data/a.csv": "a\n", "src/f": "old\n", "src/b.csv": ""})
+    project.commit({".gitignore": rules, "data/.gitkeep": "", "data/a.csv": "a\n", "src/f": "old\n"})
     report = project.run(
         contract("edit", "test ! -e data/a.csv && echo new > src/f", "src/f"),
         contract("use", "cat data/*.csv src/f | sort > out", "out", mounts=["data", "src"], needs="edit"),
     )
     assert_completed(report)
     assert project.read("out") == "a\nnew\n"
+
+
+def test_a_mount_that_would_lack_its_ignored_files_is_refused(project):
+    project.commit({".gitignore": "*.csv\n", "data/schema": "s\n", "data/a.csv": "a\n"})
+    with pytest.raises(MeaError, match=r"mounts data, .* data/a\.csv would be missing"):
+        project.run(contract("use", "cat data/* > out", "out", mounts="data"))
+    for remedy in {"mounts": "data/a.csv"}, {"mounts": "data", "reads": "data/a.csv"}:
+        project.write({"out": ""}).run(contract("use", "cat data/* > out", "out", **remedy))
+        assert project.read("out") == "a\ns\n"
