@@ -82,10 +82,9 @@ class _Writer:
         for landing in (None, *state.landings):
             tree, mtime = landing.tree if landing else state.start, next(times)
             checkout.move(trees, folder, previous or EMPTY, tree, mtime)
-            if previous is None:
-                self._track_forced()
-            else:
-                self._track_moved(previous, tree)
+            ignored = self._forced() if previous is None else self._moved(previous, tree)
+            if names := b"".join(os.fsencode(path) + b"\0" for path in ignored):
+                self.git("update-index", "--add", "--replace", "-z", "--stdin", data=names)
             self.git("add", "--all", "--", f":(literal){self._prefix}", *self._never_imported())
             staged, previous = self.git("write-tree"), tree
             if landing or staged != committed:
@@ -105,26 +104,22 @@ class _Writer:
         if setup := self._context.rules.plan.setup:
             yield from (f":(exclude,literal){self._prefix / output}" for output in setup.outputs)
 
-    def _track_forced(self) -> None:
+    def _forced(self) -> Iterator[Path]:
         """A file that the user has staged with `git add --force` is not ignored."""
         repository = self._repository
         listed = repository.call(repository.top, "ls-files", "-z", "--cached", "--ignored", "--exclude-standard").stdout
-        names = b""
         for path in map(Path, os.fsdecode(listed).split("\0")[:-1]):
             inner = path.is_relative_to(self._prefix) and str(path.relative_to(self._prefix))
             if inner and (entry := self._context.trees.entry(self._context.state.start, inner)) and not entry.is_folder:
-                names += os.fsencode(path) + b"\0"
-        self.git("update-index", "--add", "--replace", "-z", "--stdin", data=names)
+                yield path
 
-    def _track_moved(self, before: str, after: str) -> None:
+    def _moved(self, before: str, after: str) -> Iterator[Path]:
         """A new ignored file that is no output was moved there, and would pass for deleted."""
         survey = self._context.state.survey
         rules, outputs = IgnoreRules.from_json(survey.rules), PathSet(survey.outputs)
         changes = self._context.trees.diff(before, after)
         added = (path for path, old, new in changes if new and not new.is_folder and not old)
-        if moved := [path for path in added if not outputs.covers(path) and rules.ignored(path, False)]:
-            names = b"".join(os.fsencode(self._prefix / path) + b"\0" for path in moved)
-            self.git("update-index", "--add", "--replace", "-z", "--stdin", data=names)
+        return (self._prefix / path for path in added if not outputs.covers(path) and rules.ignored(path, False))
 
     def _refuse_submodules(self) -> None:
         state = self._context.state
