@@ -15,6 +15,8 @@ Skip = Callable[[str, bool], bool]
 
 MAX_DEPTH = 128
 
+_BACKUPS = (".bak", ".orig", "~")
+
 
 class CaptureError(Exception):
     """The command left something that can't be part of a tree."""
@@ -60,29 +62,43 @@ def capture(trees: Trees, tree: str, folder: str, touched: Iterable[str], skip: 
 def with_moved(trees: Trees, tree: str, found: Capture, folder: str, stamp: int, refuse: Skip) -> Capture:
     """A capture of `tree`, with the files that it lacks only because they were moved to a dropped path.
 
-    Such a file has the content of one that is gone, and still has a time from around the base's `stamp`.
+    Such a file has the content of one that is gone, and still has a time from around the base's `stamp`. So may a
+    backup or a build's copy. Where it could be either, it is kept.
     """
-    changes = list(trees.diff(tree, found.tree))
+    changes = [change for change in trees.diff(tree, found.tree) if not change.is_folder]
+    removed = [(path, old.id) for path, old, new in changes if old and not old.is_folder and new in (None, FOLDER)]
     came = Counter(new.id for _, _, new in changes if new and not new.is_folder)
-    gone = Counter(old.id for _, old, new in changes if old and not old.is_folder and new in (None, FOLDER)) - came
+    gone = Counter(oid for _, oid in removed) - came
     if not gone:
         return found
-    sizes, moved = set(map(trees.store.size, gone)), {}
+    names, moved = {os.path.basename(path) for path, _ in removed}, {}
+    displaced = {old.id for _, old, _ in changes if old}
 
-    def rest(path: str) -> list[str]:
+    def is_moved(path: str, entry: Entry) -> bool:
+        # One empty file is like any other, and a file that was edited and then renamed leaves only its backup.
+        doubtful = not trees.store.size(entry.id) or (came and path.endswith(_BACKUPS))
+        return not doubtful or os.path.basename(path) in names
+
+    def rest(paths: list[str], *, is_listing: bool) -> list[str]:
         """The topmost paths that stay dropped."""
-        full, before = f"{folder}/{path}", len(moved)
-        if not (st := kept(full, path, None, refuse, [])) or path.count("/") >= MAX_DEPTH:
-            return [path]
-        if stat.S_ISDIR(st.st_mode):
-            inner = [left for name in sorted(os.listdir(full)) for left in rest(f"{path}/{name}")]
-            return inner if len(moved) > before else [path]
-        if st.st_size in sizes and abs(st.st_mtime - stamp) <= 2 and (entry := _entry_of(full, st)).id in gone:
-            moved[path] = entry
-            return []
-        return [path]
+        left, aged = [], {}
+        for path in paths:
+            full, before = f"{folder}/{path}", len(moved)
+            if not (st := kept(full, path, None, refuse, [])) or path.count("/") >= MAX_DEPTH:
+                left.append(path)
+            elif stat.S_ISDIR(st.st_mode):
+                inner = rest([f"{path}/{name}" for name in sorted(os.listdir(full))], is_listing=True)
+                left += inner if len(moved) > before else [path]
+            elif abs(st.st_mtime - stamp) <= 2:
+                aged[path] = _entry_of(full, st)
+            else:
+                left.append(path)
+        # A folder in which most are copies of files that are still in place was filled by a build.
+        if not is_listing or 2 * sum(entry.id in displaced for entry in aged.values()) >= len(aged):
+            moved.update((path, entry) for path, entry in aged.items() if entry.id in gone and is_moved(path, entry))
+        return left + [path for path in aged if path not in moved]
 
-    dropped = [left for path in found.dropped for left in rest(path)]
+    dropped = rest(found.dropped, is_listing=False)
     return Capture(trees.edit(found.tree, moved), dropped)
 
 

@@ -424,3 +424,21 @@ def test_a_mount_that_would_lack_its_ignored_files_is_refused(project):
     for remedy in {"mounts": "data/a.csv"}, {"mounts": "data", "reads": "data/a.csv"}:
         project.write({"out": ""}).run(contract("use", "cat data/* > out", "out", **remedy))
         assert project.read("out") == "a\ns\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "left"),
+    [
+        ("rm empty; touch new.log", "a b"),
+        ("cp -p empty new.log; rm empty", "a b"),
+        ("sed -i.bak s/a/x/ a; mv a c", "b c empty"),
+        ("mkdir build; cp -p a b empty build; rm a", "b empty"),
+        ("mkdir build; cp -p b build; mv a build", "b build build/a empty"),
+        ("mv a a.bak", "a.bak b empty"),
+        ("mv a a.log; touch c", "a.log b c empty"),
+    ],
+)
+def test_a_backup_or_a_builds_copy_is_not_taken_for_a_moved_file(project, command, left):
+    project.commit({".gitignore": "*.log\n*.bak\nbuild/\n", "a": "a\n", "b": "b\n", "empty": ""})
+    assert_completed(project.run(contract("c", command, "**")))
+    assert sorted(on_disk(project)) == [".gitignore", *left.split()]
