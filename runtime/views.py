@@ -55,7 +55,7 @@ class Views:
         self.rules = IgnoreRules.from_json(survey.rules)
         self._trees, self._project, self._start, self._private = trees, project, start, survey.private
         self._built, self._protect = frozenset(survey.built), PathSet(plan.protect)
-        self._named, self._hidden = PathSet(survey.outputs), survey.hidden
+        self._named, self._hidden, self._planned = PathSet(survey.outputs), survey.hidden, plan.demands
         self._dependencies = {path: os.path.realpath(f"{project}/{path}") for path in survey.dependencies}
         self._inputs, self._outputs = (plan.setup.inputs, plan.setup.outputs) if plan.setup else ((), ())
         self._mount_points = trees.edit(EMPTY, dict.fromkeys(self._outputs, FOLDER)) if self._outputs else EMPTY
@@ -87,11 +87,15 @@ class Views:
         inside = f"{path}/"
         if not held.is_folder or path in self._dependencies or self._named.reaches(path):
             return False
-        if any(f"{literal_start(pattern)}/".startswith(inside) for pattern in declared.patterns):
+        if not all(entry.is_folder or name.endswith(_KEEPERS) for name, entry in self._trees.walk(held.id)):
             return False
-        return all(entry.is_folder or name.endswith(_KEEPERS) for name, entry in self._trees.walk(held.id)) and (
-            self.rules.ignores_all_in(inside) or any(hidden.startswith(inside) for hidden in self._hidden)
-        )
+        if any(f"{start}/".startswith(inside) for start in (*map(literal_start, declared.patterns), *self._written)):
+            return False
+        return self.rules.ignores_all_in(inside) or any(hidden.startswith(inside) for hidden in self._hidden)
+
+    @functools.cached_property
+    def _written(self) -> set[str]:
+        return {literal_start(pattern) for one in self._planned for pattern in (*one.writes, *one.shared)}
 
     def _visible_tree(self, scope: Scope, tree: str) -> str:
         trees = self._trees

@@ -442,3 +442,10 @@ def test_a_backup_or_a_builds_copy_is_not_taken_for_a_moved_file(project, comman
     project.commit({".gitignore": "*.log\n*.bak\nbuild/\n", "a": "a\n", "b": "b\n", "empty": ""})
     assert_completed(project.run(contract("c", command, "**")))
     assert sorted(on_disk(project)) == [".gitignore", *left.split()]
+
+
+def test_a_mount_does_not_hide_what_another_contract_writes_in_it(project):
+    project.commit({".gitignore": "*.csv\n", "data/.gitkeep": "", "data/a.csv": "a\n"})
+    make = contract("make", "echo new > data/list", "data/list")
+    with pytest.raises(MeaError, match="mounts data"):
+        project.run(make, contract("use", "cat data/* > out", "out", mounts="data", needs="make"))
