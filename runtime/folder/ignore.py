@@ -23,7 +23,10 @@ CACHES = frozenset(
         ".DS_Store",
     }
 )
-"""Tools rebuild these, so mea never imports them and may delete them along with their folder."""
+"""Tools rebuild these, so mea never imports them."""
+
+DISPOSABLE = CACHES - {".hypothesis"}
+"""Those that are deleted along with their folder. People commit the failing examples that Hypothesis saves."""
 
 DEPENDENCIES = ("node_modules", "bower_components", "__pypackages__", ".venv", ".pixi", ".gocache")
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...sandbox.store import EMPTY, Entry, file_id, file_mode, object_id
 from ...sandbox.trees import FOLDER, Trees
-from .ignore import CACHES
+from .ignore import DISPOSABLE
 from .renames import Place, same_mount
 
 STAGING = ".mea-apply-"
@@ -53,7 +53,7 @@ def look(place: Place) -> Entry | None:
             target = os.readlink(place.name, dir_fd=place.folder)
             return Entry(stat.S_IFLNK, object_id(b"blob", os.fsencode(target)))
         if stat.S_ISDIR(st.st_mode):
-            return FOLDER if CACHES.issuperset(_names(place)) else UNKNOWN
+            return FOLDER if DISPOSABLE.issuperset(_names(place)) else UNKNOWN
         return _hashed(place, st) if stat.S_ISREG(st.st_mode) else UNKNOWN
     except FileNotFoundError:
         return None
@@ -145,7 +145,7 @@ class _Planner:
         descriptor = place.open_folder()
         try:
             if must_go:
-                unseen = set(os.listdir(descriptor)) - self._trees.listing(before).keys() - CACHES
+                unseen = set(os.listdir(descriptor)) - self._trees.listing(before).keys() - DISPOSABLE
                 self.clashes += [f"{path}/{name}" for name in unseen]
             own_mount = not same_mount(place.folder, descriptor)
             inner = _parent(descriptor, f"{path}/", path if own_mount else parent.home)

@@ -449,3 +449,9 @@ def test_a_mount_does_not_hide_what_another_contract_writes_in_it(project):
     make = contract("make", "echo new > data/list", "data/list")
     with pytest.raises(MeaError, match="mounts data"):
         project.run(make, contract("use", "cat data/* > out", "out", mounts="data", needs="make"))
+
+
+def test_saved_examples_outlive_the_move_of_their_folder(project):
+    project.commit({"lib/a": "a", "lib/.hypothesis/examples/one": "found", "lib/sub/b": "b", "lib/sub/.DS_Store": ""})
+    assert_completed(project.run(contract("c", "git mv lib pkg", ["lib", "pkg"])))
+    assert os.listdir(project / "lib") == [".hypothesis"] and project.read("lib/.hypothesis/examples/one") == "found"
