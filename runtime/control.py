@@ -115,7 +115,8 @@ def cancel_run(folder: RunFolder) -> None:
             if ledger.state.applying:
                 raise MeaError(f"Run {folder.id} was interrupted while writing to the project. `mea resume` ends that.")
             if ledger.state.status in ("running", "waiting"):
-                ledger.record(Ended(tree=ledger.state.head, status="cancelled"))
+                # It ended when its driver did. The time since then must not count against its budget.
+                ledger.record(Ended(tree=ledger.state.head, status="cancelled"), at=ledger.state.updated)
                 ledger.synced().result()
         finally:
             ledger.close()

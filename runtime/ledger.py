@@ -166,7 +166,7 @@ class Ledger:
         self._thread = threading.Thread(target=self._commit_groups, name="mea-ledger", daemon=True)
         self._thread.start()
 
-    def record(self, event: AnyEvent) -> None:
+    def record(self, event: AnyEvent, at: float | None = None) -> None:
         """Raises `IllegalMoveError` for an event that is late or unfounded. A repeated one is ignored."""
         if self._error:
             raise self._error
@@ -177,7 +177,7 @@ class Ledger:
             return
         record = state.contracts.get(event.contract) if state and isinstance(event, AttemptEvent) else None
         parent = (record and record.last_event) or (state.last_event if state else None)
-        line = Line(id=event_id, parent=parent, role=event.role, at=time.time(), event=event)
+        line = Line(id=event_id, parent=parent, role=event.role, at=at or time.time(), event=event)
         data = encode(line)
         if event.role == "user":
             decode(data, Line)  # A caller's value of the wrong type would leave the whole ledger unreadable.

@@ -3,16 +3,18 @@
 import asyncio
 import contextlib
 import os
+import time
 import uuid
 
 import pytest
 
 import isolated
 from commandline import document, mea
-from mea.runtime import MeaError, amend, answer, apply, inbox, resume, run_async
+from mea.runtime import MeaError, amend, answer, apply, cancel, inbox, resume, run_async
+from mea.runtime.events import Ended
 from mea.runtime.folder import delivery
 from mea.runtime.home import find_run
-from mea.runtime.ledger import read_state
+from mea.runtime.ledger import Ledger, read_state
 from mea.runtime.roles.auditor import FINDINGS
 from mea.sandbox.conformance import processes_with
 from projects import Folder, Signal, contract, statuses, when
@@ -502,3 +504,16 @@ def test_an_amendment_during_the_apply_may_lead_to_the_same_tree(project, run, m
     again = execute(MAKE_A | {"id": "again"}, requirements=[requirement("a")])
     report = run(Team([execute(MAKE_A, requirements=[A]), DONE, again, DONE]))
     assert (report.status, project.read("a")) == ("completed", "1\n")
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_cancelling_a_run_at_rest_spends_none_of_its_time(project, run, monkeypatch, killed):
+    team = Team([{"action": "ask", "question": "Sure?"}, execute(MAKE_A, requirements=[A]), DONE])
+    with monkeypatch.context() as patched:
+        if killed:
+            record = Ledger.record
+            patched.setattr(Ledger, "record", lambda self, event: isinstance(event, Ended) or record(self, event))
+        run(team, budget={"seconds": 3600})
+    monkeypatch.setattr(time, "time", lambda now=time.time: now() + 7200)
+    assert cancel(project=project.path).status == "cancelled"
+    assert answer("Yes", project=project.path).status == "completed"
