@@ -62,11 +62,17 @@ async def _work(context: Context, auditor: Auditor) -> str | None:
 
 
 async def _is_concluded(context: Context, auditor: Auditor) -> bool:
-    """False if the Manager said done and the last audit says otherwise."""
-    if not (context.state.task and context.state.task.verdict == "done"):
+    """False if the Manager said done and an end guard or the last audit says otherwise."""
+    state = context.state
+    if not (state.task and state.task.verdict == "done"):
         return True
-    from .roles.manager import prove_done
+    from .roles.manager import hand_back, prove_done
 
+    guards = context.rules.end_guards if state.purpose == "run" else []
+    guard = await _first_failing(context, auditor, guards, state.head, "gate")
+    if guard and state.evidence_for(guard.key, state.head)[-1].verdict == "fail":
+        hand_back(context, guard)
+        return False
     return await prove_done(context, auditor)
 
 

@@ -79,26 +79,33 @@ async def apply(context: Context, auditor: Auditor, project: Project) -> None:
             result = merge(context.trees, state.delivered, now, state.head)
         except Conflict as conflict:
             raise NotAppliedError(f"your edits to {some(conflict.paths)} clash with the result") from None
-        lasting = context.lasting_checks()
-        if state.task and state.task.audit:
-            from ..roles.manager import last_audit
-
-            lasting.append(last_audit(context))
+        lasting = _lasting(context, rules)
         if scan.private != state.survey.private:
-            lasting += _with_inputs(context, project, scan.private)
+            lasting += _lasting(context, _with_inputs(context, project, scan.private))
         edits = [(state.delivered, now), (state.survey.private, scan.private)]
         await require_passing(context, auditor, [*rules.guards, *rules.end_guards, *lasting], result, edits)
         await _write(context, project, now, result)
 
 
-def _with_inputs(context: Context, project: Project, private: str) -> list[BoundCheck]:
-    """The lasting checks, with the ignored files that their contracts read as those are now."""
+def _lasting(context: Context, rules: Rules) -> list[BoundCheck]:
+    """The landed contracts' lasting checks, and a task's last audit."""
+    state = context.state
+    checks = rules.lasting(landing.contract for landing in state.landings)
+    if state.task and state.task.audit:
+        from ..roles.manager import last_audit
+
+        checks.append(last_audit(context, rules.views))
+    return checks
+
+
+def _with_inputs(context: Context, project: Project, private: str) -> Rules:
+    """The rules for the landed contracts, with the ignored files that they read as those are now."""
     state, plan = context.state, context.rules.plan
     views = Views(context.trees, str(project.root), state.start, replace(state.survey, private=private), plan)
     rules = Rules(views, plan, state.opened.run_id)
     for landing in state.landings:
         rules.add(context.rules.contracts[landing.contract])
-    return rules.lasting(rules.contracts)
+    return rules
 
 
 async def require_passing(

@@ -14,7 +14,8 @@ from ..history import evict
 from ..plans.expand import Item
 from ..state import OPEN, State
 from ..terms import terms_for
-from ..views import Scope
+from ..views import Scope, Views
+from ..wording import tail
 from ..worker import Job, Result
 from . import prompts, replies
 from .auditor import bind_criteria
@@ -127,29 +128,44 @@ def _enact(context: "Context", decision: Decision, vetted: Vetted, execution: Ex
         context.record(Planned(tree=state.head, contracts=terms))
 
 
-def last_audit(context: "Context") -> BoundCheck:
+def last_audit(context: "Context", views: Views) -> BoundCheck:
     """Every requirement and the request itself, judged on the whole tree."""
     task = context.state.task
     assert task
     requirements = list(task.requirements.values())
     criteria = (*(one.text for one in requirements), WHOLE_REQUEST)
-    bound = bind_criteria(context.rules.plan, None, _whole_scope(context), criteria, "auditor", task.amendments)
+    bound = bind_criteria(context.rules.plan, None, _whole_scope(context, views), criteria, "auditor", task.amendments)
     return replace(bound, optional=frozenset(n for n, one in enumerate(requirements) if not one.hard))
 
 
-def _whole_scope(context: "Context") -> Scope:
+def _whole_scope(context: "Context", views: Views) -> Scope:
     """The tree, with the mounts and the ignored files that the Manager's landed contracts were given."""
     task, given = context.rules.plan.task, Scope()
     if task and task.defaults:
         landed = (record.terms for record in context.state.with_status("verified") if record.terms.mandate)
         reads = tuple(pattern for terms in landed for pattern in terms.spec.get("reads", ()))
-        given = context.views.scope(task.defaults.model_copy(update={"reads": reads}))
+        given = views.scope(task.defaults.model_copy(update={"reads": reads}))
     return Scope(declared=PathSet(["**"]), private=given.private, mounts=given.mounts)
+
+
+def hand_back(context: "Context", guard: BoundCheck) -> None:
+    """Refute the Manager's `done` with an end guard that fails on the head."""
+    state, task = context.state, context.state.task
+    assert task
+    evidence = state.evidence_for(guard.key, state.head)[-1]
+    missing = Requirement(
+        id=f"guard#{state.end_guards.index(guard.key) + 1}",
+        text=f"The {guard} passes. Nothing is applied until it does.",
+        hard=False,  # The guard itself enforces it, and the last audit may be unable to run that.
+        since=len(task.rounds) + 1,
+        refutation=f"it {evidence.detail}\n{tail(context.ledger.output(evidence.execution.log), 40)[-4000:]}",
+    )
+    context.record(Reviewed(tree=state.head, round=len(task.rounds), check=guard.key, missing=missing))
 
 
 async def prove_done(context: "Context", auditor: Auditor) -> bool:
     """Hold the Manager's `done` against the head. If it is refuted, the Manager is due again."""
-    state, task, bound = context.state, context.state.task, last_audit(context)
+    state, task, bound = context.state, context.state.task, last_audit(context, context.views)
     assert task
     evidence = await auditor.prove(bound, state.head, "gate")
     about = {"tree": state.head, "round": len(task.rounds), "check": bound.key}

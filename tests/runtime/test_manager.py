@@ -517,3 +517,27 @@ def test_cancelling_a_run_at_rest_spends_none_of_its_time(project, run, monkeypa
     monkeypatch.setattr(time, "time", lambda now=time.time: now() + 7200)
     assert cancel(project=project.path).status == "cancelled"
     assert answer("Yes", project=project.path).status == "completed"
+
+
+def test_the_manager_is_told_of_an_end_guard_that_fails(project, run):
+    team = Team([execute(MAKE_A, requirements=[A]), DONE, execute(MAKE_B | {"serves": ["guard#1"]}), DONE])
+    report = run(team, guards=[{"run": "cat b", "when": "end"}])
+    assert (report.status, project.read("a"), project.read("b")) == ("completed", "1\n", "1\n")
+    first, _, told, _ = team.briefs["manager"]
+    assert first["guards_at_the_end"] == ["cat b"] and not first.get("guards_on_every_landing")
+    assert "No such file" in told["requirements"][-1]["refuted_by_last_audit"]
+
+
+def test_a_task_whose_end_guard_is_never_mended_applies_nothing(project, run):
+    report = run(Team([execute(MAKE_A, requirements=[A]), *[DONE] * 9]), guards=[{"run": "cat b", "when": "end"}])
+    assert (report.status, os.listdir(project)) == ("blocked", []) and "cat b" in report.reason
+
+
+def test_the_last_audit_is_repeated_if_an_ignored_input_changes_before_the_apply(project, serve):
+    project.commit({".gitignore": "data/\n", "data/in": "1\n"})
+    team = Team([execute(MAKE_A | {"reads": ["data/in"]}, requirements=[requirement("a", "$ cmp a data/in")]), DONE])
+    plan = {"task": {"text": "Make a."}, "agents": serve(team), "defaults": {"reads": "data/**"}}
+    assert project.run(plan=plan, apply=False).status == "completed"
+    report = apply(project=project.write({"data/in": "2\n"}).path)
+    assert not report.applied and "data/in" in report.reason
+    assert apply(project=project.write({"data/in": "1\n"}).path).applied
