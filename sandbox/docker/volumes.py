@@ -110,6 +110,7 @@ def restore(data: IO[bytes], root: str, spool: Path) -> None:
     over another entry, so no name or link leads outside.
     """
     kinds: dict[str, bytes] = {}
+    by_name: dict[str, tarfile.TarInfo] = {}
     try:
         with tarfile.open(fileobj=data, mode="r:") as archive:
             for entry in archive:
@@ -118,8 +119,9 @@ def restore(data: IO[bytes], root: str, spool: Path) -> None:
                 astray = bool(parts) and kinds.get(os.path.dirname(path)) != tarfile.DIRTYPE
                 if astray or path in kinds or {"", ".", ".."} & set(parts) or (not parts and entry.issym()):
                     raise tarfile.TarError(f"{entry.name!r} is out of place")
+                by_name[entry.name] = first = by_name[entry.linkname] if entry.islnk() else entry
                 kinds[path] = entry.type
-                _put(archive, entry, path, spool)
+                _put(archive, first, path, spool)
     except (tarfile.TarError, KeyError, RecursionError) as error:
         raise SandboxError(f"The changes that came back from the Docker daemon are damaged: {error}") from error
     for folder in [path for path, kind in kinds.items() if kind == tarfile.DIRTYPE]:
@@ -129,6 +131,8 @@ def restore(data: IO[bytes], root: str, spool: Path) -> None:
 
 
 def _put(archive: tarfile.TarFile, entry: tarfile.TarInfo, path: str, spool: Path) -> None:
+    """Times come back too: they tell a moved file from a new one, and the tools in a setup's outputs read them."""
+    times = (entry.mtime, entry.mtime)
     old = os.lstat(path).st_mode if os.path.lexists(path) else 0
     if entry.isdir():
         if not stat.S_ISDIR(old):
@@ -139,7 +143,8 @@ def _put(archive: tarfile.TarFile, entry: tarfile.TarInfo, path: str, spool: Pat
         if not stat.S_ISLNK(old) or os.readlink(path) != entry.linkname:
             remove(path)
             os.symlink(entry.linkname, path)
-    elif (entry.isreg() or entry.islnk()) and (content := archive.extractfile(entry)):
+            os.utime(path, times, follow_symlinks=False)
+    elif entry.isreg() and (content := archive.extractfile(entry)):
         with tempfile.NamedTemporaryFile(dir=spool, delete=False) as new:
             shutil.copyfileobj(content, new)
         mode = entry.mode & 0o777
@@ -150,6 +155,7 @@ def _put(archive: tarfile.TarFile, entry: tarfile.TarInfo, path: str, spool: Pat
             remove(path)
             shutil.move(new.name, path)
             os.chmod(path, mode)
+            os.utime(path, times)
     else:
         remove(path)
         if entry.isfifo():

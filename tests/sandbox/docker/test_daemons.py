@@ -81,6 +81,16 @@ def test_files_are_copied_in_and_changes_back(blind, project, mea_home):
     assert blind.containers(mea_home) == blind.volumes(mea_home) == []
 
 
+def test_times_and_second_names_come_back(blind, project):
+    project.commit({"lib/x.log": "kept\n"}).commit({".gitignore": "*.log\n"})
+    script = "mv lib pkg && ln -s nowhere pkg/one && ln pkg/one pkg/two"
+    setup = {"run": "mkdir built && touch -d 2001-06-01 built/old", "outputs": ["built"]}
+    check = "test $(date -r built/old +%Y) = 2001"
+    plan = plan_file(project, contract("a", script, ["lib", "pkg"], check), setup=setup)
+    assert document(project, "run", plan, "--image", IMAGE)["status"] == "completed"
+    assert project.read("pkg/x.log") == "kept\n" and os.readlink(project / "pkg/two") == "nowhere"
+
+
 def test_a_filler_is_ended_on_the_daemons_disk(blind, open_rig, tmp_path):
     rig = open_rig()
     assert rig.sandbox.sees_files is False
