@@ -17,6 +17,7 @@ from ..ledger import read_encoded, read_log, replay
 from ..patch import patch
 from ..reports.report import contract_report, contract_status, lapsed_checks, report_in_parts
 from ..state import Attempt, Record, State
+from ..wording import tail
 from .shapes import Detail, Diff, Graph, Log, Overview, Row, Run, Span
 
 MAX_PATCH = 4 * 2**20
@@ -57,7 +58,10 @@ class Reading:
 
     def detail(self, position: int, status: RunStatus) -> Detail:
         record = self.records[position]
-        report = contract_report(self.state, record, status, None, lapsed_checks(self.state))
+        fell_short = record.attempts and record.status != "verified"
+        ran = self.state.execution_at_fault(record.attempts[-1]) if fell_short else None
+        output = tail(read_log(self.folder.ledger, ran.log)) if ran and ran.log else None
+        report = contract_report(self.state, record, status, output, lapsed_checks(self.state))
         # The page does not show `env`, so one that is shared must not carry it unseen.
         spec = {key: value for key, value in record.terms.spec.items() if key != "env"}
         return {"position": position, "spec": spec, "report": report}

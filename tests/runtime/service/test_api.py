@@ -52,7 +52,9 @@ def test_a_run_from_submission_to_undo(service, project):
     assert (seen[0]["data"]["event"]["type"], seen[-2]["data"]["event"]["type"]) == ("Opened", "Ended")
     assert list(events(service.client, run, last=3)) == seen[3:]
 
-    (attempt,) = service.get(f"runs/{run}/contract", contract="bad")["report"]["attempts"]
+    bad = service.get(f"runs/{run}/contract", contract="bad")["report"]
+    assert bad["output"] == report["contracts"][1]["output"] == "wrong"
+    (attempt,) = bad["attempts"]
     assert service.get(f"runs/{run}/logs/{attempt['evidence'][0]['log']}") == {"text": "wrong\n"}
     assert service.get(f"runs/{run}/diff", contract="bad")["patch"].endswith("+b\n")
     assert service.get(f"runs/{run}/diff")["changed"] == ["a"]
