@@ -249,7 +249,9 @@ class Docker:
                     usage.watch_volumes(*volumes.writable())
                 self._create(self.daemon.request(launch, image, mounts, script.text if tty else None), name)
                 outcome = OneShot(self._api, name, launch, script, usage, self._program, tty).run(disk, stops)
-            returned = not volumes or outcome.ending not in ("exited", "timeout") or volumes.unload(most)
+            # An agent that has done its work may be ended as cancelled.
+            is_wanted = outcome.ending in ("exited", "timeout", "cancelled")
+            returned = not volumes or not is_wanted or volumes.unload(most)
             if not returned or (outcome.ending == "exited" and disk.exceeded(final=True)):
                 outcome = replace(outcome, ending="disk", exit_code=None, limit=most)
         self._janitor.submit(self._remove, name, volumes)

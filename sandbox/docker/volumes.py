@@ -39,6 +39,8 @@ class Volumes:
                 for number, bind in enumerate(self._binds):
                     name = f"mea/{number}" if os.path.isdir(bind.source) else f"mea/{number}/file"
                     archive.add(bind.source, name, filter=_packer(name, bind, shown, user))
+                    # No hard link can lead from one volume to another.
+                    archive.inodes.clear()  # pyright: ignore[reportAttributeAccessIssue]
             data.seek(0)
             self._api.put_archive(self._name, "/", data)
         return [

@@ -1,11 +1,13 @@
 """Daemons of other kinds: one that can't see our files, a rootless one, and one that stalls."""
 
+import contextlib
 import functools
 import os
 import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -19,7 +21,7 @@ from mea.sandbox.conformance import PROBES, examine
 from mea.sandbox.docker import warm
 from mea.sandbox.docker.stream import Stream
 from mea.sandbox.files import remove
-from mea.sandbox.protocol import Bind, Limits, SandboxError
+from mea.sandbox.protocol import Bind, Launch, Limits, SandboxError, Stop
 from mea.sandbox.rig import Rig
 from projects import contract
 from waiting import until
@@ -89,6 +91,25 @@ def test_times_and_second_names_come_back(blind, project):
     plan = plan_file(project, contract("a", script, ["lib", "pkg"], check), setup=setup)
     assert document(project, "run", plan, "--image", IMAGE)["status"] == "completed"
     assert project.read("pkg/x.log") == "kept\n" and os.readlink(project / "pkg/two") == "nowhere"
+
+
+def test_the_work_of_a_command_that_was_told_to_stop_comes_back(blind, open_rig):
+    """That is how an agent ends when it lingers after its reply, or has spent its share."""
+    rig = open_rig()
+    launch = Launch(("sh", "-c", "echo done > work; echo up; sleep 100"), "/", (rig.snapshot(),), 100)
+    with contextlib.closing(Stop()) as stop:
+        launch = replace(launch, cwd=str(rig.project), on_output=lambda _: stop.set())
+        assert rig.sandbox.run(launch, stop).ending == "cancelled"
+    assert (rig.tree / "work").read_text() == "done\n"
+
+
+def test_two_mounts_may_share_a_file(blind, open_rig, tmp_path):
+    for name in ("monday", "tuesday"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "monday/data").write_text("same")
+    os.link(tmp_path / "monday/data", tmp_path / "tuesday/data")
+    rig, days = open_rig(), [Bind(str(tmp_path / name), f"/{name}") for name in ("monday", "tuesday")]
+    rig.holds("grep -q same /monday/data", "grep -q same /tuesday/data", mounts=(rig.snapshot(), *days))
 
 
 def test_a_filler_is_ended_on_the_daemons_disk(blind, open_rig, tmp_path):
