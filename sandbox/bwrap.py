@@ -99,6 +99,9 @@ class Bubblewrap:
         offered = {"cgroups": self._launcher.in_cgroup, "seccomp": self._machine in seccomp.ARCHITECTURES}
         self.features = frozenset({"ports", "gpus", *[name for name, present in offered.items() if present]})
 
+    def image_id(self, name: str, pulling: Stop | None = None) -> str:
+        return ""
+
     def run(self, launch: Launch, stop: Stop | None = None) -> Outcome:
         if stop and stop.is_set:
             return _CANCELLED

@@ -10,6 +10,9 @@ class Mixed:
         self.fingerprint = host.fingerprint
         self._host, self._images = host, images
 
+    def image_id(self, name: str, pulling: Stop | None = None) -> str:
+        return self._images.image_id(name, pulling)
+
     def run(self, launch: Launch, stop: Stop | None = None) -> Outcome:
         return (self._images if launch.image else self._host).run(launch, stop)
 

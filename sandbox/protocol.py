@@ -149,6 +149,10 @@ class Sandbox(Protocol):
     fingerprint: str
     """A digest of the environment that commands see, recorded in evidence."""
 
+    def image_id(self, name: str, pulling: Stop | None = None) -> str:
+        """What a name stands for in launches. If it is missing, nothing, or with `pulling` what a pull brings."""
+        ...
+
     def run(self, launch: Launch, stop: Stop | None = None) -> Outcome: ...
 
     def close(self) -> None: ...

@@ -61,11 +61,14 @@ class Docker:
         self.features = frozenset({"image", "gpus"})
         self.features |= {"ports"} if self._program else set()
         self.features |= {"cgroups"} if self.daemon.cgroups else set()
-        self.fingerprint = self._digest(image)
         self.sees_files: bool | None = None
         """Whether the daemon can mount the state folder. It is found out with the first image."""
         self._state, self._project, self._default = os.path.abspath(state), os.path.abspath(project), image
+        self._host = self._host_tools() if self.daemon.is_this_machine and not image else None
+        self.fingerprint = self._digest(image, self._host and self._host.fingerprint)
         self._images: dict[str | None, Image] = {}
+        self._found: dict[str, Image] = {}
+        """Those that were asked about before their first launch."""
         self._tools: HostTools | None = None
         self._numbers = itertools.count()
         self._lock, self._idle = threading.RLock(), threading.Condition()
@@ -77,6 +80,11 @@ class Docker:
         self._reusing = self.daemon.can_reuse
         reclaim(state, where)
         self._owner = Owner(Path(os.path.realpath(state)), where)
+
+    def _host_tools(self) -> "HostTools":
+        from .hosttools import HostTools
+
+        return HostTools(self._state, self._project)
 
     def _digest(self, *parts: object) -> str:
         facts = self.name, self.daemon.info["Architecture"], parts, *self._settings.items()
@@ -94,20 +102,28 @@ class Docker:
         if name not in self._images:
             with self._lock:
                 if name not in self._images:
-                    if not (image := self._default_image() if name is None else pull.obtain(self._api, name, stop)):
+                    if name is None:
+                        image = self._default_image()
+                    else:
+                        image = self._found.get(name) or pull.obtain(self._api, name, stop)
+                    if not image:
                         return None
                     self._look(image)
                     self._images[name] = image
         return self._images[name]
 
-    def _default_image(self) -> Image | None:
-        if self.daemon.is_this_machine:
-            from .hosttools import HostTools
+    def image_id(self, name: str, pulling: Stop | None = None) -> str:
+        image = self.prepare(name, pulling) if pulling else self._images.get(name) or self._found.get(name)
+        if not image:
+            with contextlib.suppress(SandboxError):  # The first launch reports it.
+                if image := pull.find(self._api, name):
+                    image = self._found.setdefault(name, image)
+        return image["Id"] if image else ""
 
-            tools = HostTools(self._state, self._project)
-            if (image := tools.image(self._api)) and self._look(image):
-                self._tools = tools
-                return image
+    def _default_image(self) -> Image | None:
+        if self._host and (image := self._host.image(self._api)) and self._look(image):
+            self._tools = self._host
+            return image
         name = BASE_IMAGE if pull.find(self._api, BASE_IMAGE) else PUBLIC_IMAGE
         pull.say(f"the Docker daemon can't see this machine's tools, so commands run in {name}. --image names another.")
         return pull.obtain(self._api, name)

@@ -72,6 +72,27 @@ def test_a_missing_image_is_pulled_outside_the_timeout_or_refused(rig, registry,
         rig.launch("true", image="mea-agents:absent")
 
 
+def test_a_name_keeps_the_version_that_was_seen_first(engine, rig):
+    name = f"mea-test-{uuid.uuid4().hex}"
+    assert rig.sandbox.image_id(name) == rig.sandbox.image_id("no name") == ""
+    engine.api.import_image_from_data(busybox(version="1"), name)
+    first = engine.api.inspect_image(name)["Id"]
+    assert rig.sandbox.image_id(name) == first
+    engine.api.import_image_from_data(busybox(version="2"), name)
+    assert rig.launch("cat /version", image=name).output == b"1" and rig.sandbox.image_id(name) == first
+
+
+def test_the_fingerprint_follows_the_toolchain_beside_images(engine, open_rig, tmp_path, monkeypatch):
+    def fingerprint():
+        return open_rig(image=None, needs={"image"}).sandbox.fingerprint
+
+    (tmp_path / "tools/bin").mkdir(parents=True)
+    before = fingerprint()
+    assert fingerprint() == before
+    monkeypatch.setenv("PATH", f"{tmp_path}/tools/bin", prepend=":")
+    assert fingerprint() != before
+
+
 def test_a_build_that_fails_says_why(engine, project):
     done = mea(project, "image", "build", "--base", IMAGE, "--network", "none", status=2)
     assert b"apt-get: not found" in done.stderr and b"Debian family" in done.stderr
