@@ -155,7 +155,7 @@ def contract(desk: TheDesk, reading: TheRun, position: Named) -> Response:
 @router.get("/runs/{run_id}/diff", response_model=shapes.Diff)
 def diff(reading: TheRun, position: Position, attempt: Annotated[int | None, Query(ge=1)] = None) -> Response:
     """What the run changed, or what one contract did or tried."""
-    return document(reading.diff(position, attempt))
+    return document(reading.diff(_named(position) if attempt else position, attempt))
 
 
 @router.get("/runs/{run_id}/logs/{digest}", response_model=shapes.Log)

@@ -58,6 +58,7 @@ def test_a_run_from_submission_to_undo(service, project):
     assert service.get(f"runs/{run}/logs/{attempt['evidence'][0]['log']}") == {"text": "wrong\n"}
     assert service.get(f"runs/{run}/diff", contract="bad")["patch"].endswith("+b\n")
     assert service.get(f"runs/{run}/diff")["changed"] == ["a"]
+    assert "Name a contract" in service.get(f"runs/{run}/diff", 404, attempt=1)["error"]
     assert "no contract 'other'" in service.get(f"runs/{run}/contract", 404, contract="other")["error"]
 
     assert "nothing to undo" in service.post(f"runs/{run}/undo", status=422)["error"]
