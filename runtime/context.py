@@ -6,7 +6,7 @@ import functools
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from ..sandbox.trees import Trees
@@ -62,12 +62,18 @@ class Rules:
 
 class Context:
     def __init__(
-        self, ledger: Ledger, trees: Trees, rules: Rules, jobs: Jobs, placement: Placement[Job, Result]
+        self,
+        ledger: Ledger,
+        trees: Trees,
+        rules: Rules,
+        jobs: Jobs,
+        placement: Placement[Job, Result],
+        image_id: Callable[[str], str] = str,
     ) -> None:
         self.ledger, self.trees, self.rules, self.views = ledger, trees, rules, rules.views
         self.record = ledger.record
         self.jobs, self.placement = jobs, placement
-        self.reuse = Reuse(trees, rules.plan, rules.views.rules)
+        self.reuse = Reuse(trees, rules.plan, rules.views.rules, image_id)
         self.pool: contextlib.AbstractAsyncContextManager[object] = contextlib.nullcontext()
         """Held around each job, for runs that share their workers."""
         self.changed = asyncio.Event()

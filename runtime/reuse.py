@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import msgspec
 
@@ -30,9 +30,9 @@ class Reused(Data, kw_only=True):
 
 
 class Reuse:
-    def __init__(self, trees: Trees, plan: Plan, rules: IgnoreRules) -> None:
+    def __init__(self, trees: Trees, plan: Plan, rules: IgnoreRules, image_id: Callable[[str], str]) -> None:
         """`rules` decide which of the files that a command makes are kept."""
-        self._trees, self._plan = trees, plan
+        self._trees, self._plan, self._image_id = trees, plan, image_id
         self._ignore_digest = digest(ascii(sorted(rules.texts.items())).encode())
         self._db: sqlite3.Connection | None = None
         self._new: dict[str, bytes] = {}
@@ -47,7 +47,8 @@ class Reuse:
         return self._db
 
     def _key(self, state: State, contract: Contract, scope: Scope, seen: str) -> str:
-        command = (contract.run, sorted(contract.env.items()), sorted(scope.writable.patterns), contract.image)
+        image = contract.image and (contract.image, self._image_id(contract.image))
+        command = (contract.run, sorted(contract.env.items()), sorted(scope.writable.patterns), image)
         setting = (
             state.environment,
             state.surroundings,

@@ -150,7 +150,7 @@ class Session:
             for event in outset.events:
                 ledger.record(event)
         self.state = ledger.state
-        return Context(ledger, self._trees, outset.rules, outset.jobs, placement)
+        return Context(ledger, self._trees, outset.rules, outset.jobs, placement, sandbox.image_id)
 
     def _placement(self, options: Options, sandbox: Sandbox, site: Site) -> Placement[Job, Result]:
         self._workers = workers = self._resources.enter_context(contextlib.ExitStack())

@@ -177,7 +177,9 @@ class Worker:
             if not (result.outcome and (result.outcome.ending, result.outcome.exit_code) == ("exited", 0)):
                 raise _SetupError(replace(result, in_setup=True))
 
-        with self._builds.use(view.tree, self._environment(job), build) as outputs:
+        # An image can be built anew under the same name.
+        version = self._sandbox.image_id(job.image, self.stop) if job.image else ""
+        with self._builds.use(view.tree, self._environment(job) + version, build) as outputs:
             points = tuple(
                 path for path in outputs if path not in recipe.outputs and not self._trees.entry(view.tree, path)
             )

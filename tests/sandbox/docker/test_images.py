@@ -11,9 +11,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from commandline import MEA, document, mea
+from commandline import MEA, document, mea, plan_file
 from engine import IMAGE, busybox
 from mea.sandbox.protocol import SandboxError
+from projects import contract
 
 MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
 
@@ -91,6 +92,19 @@ def test_the_fingerprint_follows_the_toolchain_beside_images(engine, open_rig, t
     assert fingerprint() == before
     monkeypatch.setenv("PATH", f"{tmp_path}/tools/bin", prepend=":")
     assert fingerprint() != before
+
+
+def test_nothing_made_in_an_earlier_version_of_an_image_is_used_again(engine, project):
+    name = f"mea-test-{uuid.uuid4().hex}"
+    setup = {"run": "mkdir built; cp /version built || true", "outputs": ["built"]}
+    copy = contract("copy", "cat /version built/version > seen", ["seen"], image=name, hermetic=True)
+    plan = plan_file(project, copy, setup=setup)
+    for version in "12":
+        engine.api.import_image_from_data(busybox(version=version), name)
+        mea(project, "run", plan)
+        assert project.read("seen") == version * 2
+        (project / "seen").unlink()
+    assert document(project, "run", plan)["contracts"][0]["attempts"][0]["reused"]
 
 
 def test_a_build_that_fails_says_why(engine, project):
