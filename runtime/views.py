@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 
 from ..sandbox.snapshots import Capture, View
 from ..sandbox.store import EMPTY, Entry
-from ..sandbox.trees import FOLDER, Change, ShapeError, Trees
+from ..sandbox.trees import FOLDER, Change, ShapeError, Trees, removed_files
 from ..scheduler.paths import PathSet, literal_start
 from .events import Survey
 from .folder.ignore import IgnoreRules, is_cache
@@ -157,7 +157,7 @@ class Views:
 
     def _strays(self, scope: Scope, changes: list[Change], ignored: set[str]) -> set[str]:
         """A capture holds files that were moved to ignored paths. Only the project's own stay, and in the write set."""
-        gone = [(path, old.id) for path, old, new in changes if old and not old.is_folder and new in (None, FOLDER)]
+        gone = removed_files(changes)
         contents, own = {oid for _, oid in gone}, {oid for path, oid in gone if path not in ignored}
         moved = {
             path: new.id

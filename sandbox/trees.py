@@ -57,6 +57,11 @@ def _git_order(item: tuple[str, bytes]) -> bytes:
     return record[6:-21] + b"/" if record.startswith(b"4") else record[7:-21]
 
 
+def removed_files(changes: Iterable[Change]) -> list[tuple[str, str]]:
+    """The path and id of each file that is deleted, or gives way to a folder."""
+    return [(path, old.id) for path, old, new in changes if old and not old.is_folder and new in (None, FOLDER)]
+
+
 class Trees:
     """The trees of one store. Safe to share between threads."""
 

@@ -39,12 +39,7 @@ def report_in_parts(
 def _of_contracts(
     folder: RunFolder, state: State, status: RunStatus, evidence: bool
 ) -> Iterator[Callable[[], ContractReport]]:
-    at_fault = {
-        name: state.execution_at_fault(record.attempts[-1])
-        for name, record in state.contracts.items()
-        if record.attempts and record.status != "verified"
-    }
-    logs = {name: execution.log for name, execution in at_fault.items() if execution and execution.log}
+    logs = {name: log for name, record in state.contracts.items() if (log := log_at_fault(state, record))}
     outputs = {log: tail(output) for log, output in read_logs(folder.ledger, set(logs.values()))}
     lapsed = lapsed_checks(state)
 
@@ -53,6 +48,14 @@ def _of_contracts(
         return ContractReport.model_validate(contract_report(state, record, status, output, lapsed, evidence=evidence))
 
     yield from (functools.partial(build, record) for record in state.contracts.values())
+
+
+def log_at_fault(state: State, record: Record) -> str | None:
+    """The log that shows why a contract is not verified."""
+    if not record.attempts or record.status == "verified":
+        return None
+    execution = state.execution_at_fault(record.attempts[-1])
+    return execution.log if execution else None
 
 
 def _of_the_run(state: State, status: RunStatus) -> Report:

@@ -15,7 +15,7 @@ from ..events import Evidence, RunStatus
 from ..home import RunFolder
 from ..ledger import read_encoded, read_log, replay
 from ..patch import patch
-from ..reports.report import contract_report, contract_status, lapsed_checks, report_in_parts
+from ..reports.report import contract_report, contract_status, lapsed_checks, log_at_fault, report_in_parts
 from ..state import Attempt, Record, State
 from ..wording import tail
 from .shapes import Detail, Diff, Graph, Log, Overview, Row, Run, Span
@@ -58,9 +58,7 @@ class Reading:
 
     def detail(self, position: int, status: RunStatus) -> Detail:
         record = self.records[position]
-        fell_short = record.attempts and record.status != "verified"
-        ran = self.state.execution_at_fault(record.attempts[-1]) if fell_short else None
-        output = tail(read_log(self.folder.ledger, ran.log)) if ran and ran.log else None
+        output = tail(read_log(self.folder.ledger, log)) if (log := log_at_fault(self.state, record)) else None
         report = contract_report(self.state, record, status, output, lapsed_checks(self.state))
         # The page does not show `env`, so one that is shared must not carry it unseen.
         spec = {key: value for key, value in record.terms.spec.items() if key != "env"}

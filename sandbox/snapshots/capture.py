@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from ..store import EMPTY, Entry, file_id, file_mode, object_id
-from ..trees import FOLDER, Trees
+from ..trees import FOLDER, Trees, removed_files
 from .spares import Spares
 
 Skip = Callable[[str, bool], bool]
@@ -66,7 +66,7 @@ def with_moved(trees: Trees, tree: str, found: Capture, folder: str, stamp: int,
     backup or a build's copy. Where it could be either, it is kept.
     """
     changes = [change for change in trees.diff(tree, found.tree) if not change.is_folder]
-    removed = [(path, old.id) for path, old, new in changes if old and not old.is_folder and new in (None, FOLDER)]
+    removed = removed_files(changes)
     came = Counter(new.id for _, _, new in changes if new and not new.is_folder)
     gone = Counter(oid for _, oid in removed) - came
     if not gone:
